@@ -1,0 +1,215 @@
+"""Composable gradient transformations for JAX."""
+
+from gradtx.core.apply import apply_updates
+from gradtx.core.combinators import along, chain, fork, identity, masked, named
+from gradtx.core.norms import global_norm
+from gradtx.core.pair import GradientTransformation
+from gradtx.core.rules import join, leafwise
+from gradtx.core.selectors import all_but, leaves_where
+from gradtx.optimizers.adam_variants import (
+    adabelief,
+    adamax,
+    adamaxw,
+    adan,
+    ademamix,
+    adopt,
+    laprop,
+    radam,
+    yogi,
+)
+from gradtx.optimizers.classic import adagrad, adam, adamw, amsgrad, nadam, nadamw, rmsprop, sgd
+from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimistic_gradient_descent
+from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
+from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
+from gradtx.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    cosine_onecycle_schedule,
+    exponential_decay,
+    inverse_sqrt_schedule,
+    inverse_time_schedule,
+    join_schedules,
+    linear_onecycle_schedule,
+    linear_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
+    polynomial_schedule,
+    sgdr_schedule,
+    step_decay_schedule,
+    warmup_constant_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_exponential_decay_schedule,
+    warmup_stable_decay_schedule,
+)
+from gradtx.state.description import describe
+from gradtx.state.metrics import metrics
+from gradtx.state.transfer import carry_over, from_optax, to_optax
+from gradtx.transforms.adaptive import ema, scale_by_adam, scale_by_rms, scale_by_rss
+from gradtx.transforms.clipping import (
+    adaptive_grad_clip,
+    clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+)
+from gradtx.transforms.factored import scale_by_factored_rms
+from gradtx.transforms.moments import (
+    bias_correction,
+    difference,
+    divide_by_root,
+    momentum,
+    nesterov_correction,
+    running_maximum,
+    second_moment,
+    sum_of_squares,
+    trace,
+)
+from gradtx.transforms.noise import add_noise, centralize
+from gradtx.transforms.projection import project_onto_ball, project_onto_box
+from gradtx.transforms.scaling import (
+    add_decayed_weights,
+    graft,
+    scale,
+    scale_by_learning_rate,
+    scale_by_param_block_rms,
+    scale_by_path,
+    scale_by_schedule,
+    scale_by_sign,
+    scale_by_trust_ratio,
+    set_to_zero,
+)
+from gradtx.transforms.step_sizes import reduce_on_plateau
+from gradtx.transforms.storage import compress, stochastic_rounding
+from gradtx.wrappers.accumulation import accumulate
+from gradtx.wrappers.averaging import average_params, eval_params, lookahead, schedule_free
+from gradtx.wrappers.caution import cautious
+from gradtx.wrappers.groups import freeze, partition
+from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite
+from gradtx.wrappers.hyperparameters import inject_hyperparams, set_hyperparams
+from gradtx.wrappers.packing import packed
+
+__all__ = [
+    # The pair and the algebra
+    "GradientTransformation",
+    "apply_updates",
+    "chain",
+    "fork",
+    "along",
+    "masked",
+    "named",
+    "identity",
+    "join",
+    "leafwise",
+    "global_norm",
+    "leaves_where",
+    "all_but",
+    # Pieces
+    "momentum",
+    "trace",
+    "second_moment",
+    "sum_of_squares",
+    "running_maximum",
+    "difference",
+    "bias_correction",
+    "nesterov_correction",
+    "divide_by_root",
+    "ema",
+    "scale_by_rss",
+    "scale_by_rms",
+    "scale_by_adam",
+    "scale_by_factored_rms",
+    "scale",
+    "scale_by_schedule",
+    "scale_by_learning_rate",
+    "scale_by_path",
+    "scale_by_sign",
+    "scale_by_trust_ratio",
+    "scale_by_param_block_rms",
+    "graft",
+    "set_to_zero",
+    "add_decayed_weights",
+    "clip",
+    "clip_by_global_norm",
+    "clip_by_block_rms",
+    "adaptive_grad_clip",
+    "add_noise",
+    "centralize",
+    "project_onto_box",
+    "project_onto_ball",
+    "reduce_on_plateau",
+    # Optimizers
+    "sgd",
+    "adagrad",
+    "rmsprop",
+    "adam",
+    "adamw",
+    "nadam",
+    "nadamw",
+    "amsgrad",
+    "adamax",
+    "adamaxw",
+    "adabelief",
+    "radam",
+    "yogi",
+    "adan",
+    "ademamix",
+    "adopt",
+    "laprop",
+    "lamb",
+    "lars",
+    "fromage",
+    "novograd",
+    "adafactor",
+    "sm3",
+    "sign_sgd",
+    "signum",
+    "lion",
+    "rprop",
+    "adadelta",
+    "polyak_sgd",
+    "prodigy",
+    "noisy_sgd",
+    "optimistic_gradient_descent",
+    "optimistic_adam_v2",
+    # Wrappers
+    "partition",
+    "freeze",
+    "accumulate",
+    "skip_nonfinite",
+    "dynamic_loss_scale",
+    "inject_hyperparams",
+    "set_hyperparams",
+    "average_params",
+    "lookahead",
+    "schedule_free",
+    "eval_params",
+    "cautious",
+    "compress",
+    "stochastic_rounding",
+    "packed",
+    # Schedules
+    "constant_schedule",
+    "linear_schedule",
+    "polynomial_schedule",
+    "exponential_decay",
+    "step_decay_schedule",
+    "inverse_time_schedule",
+    "inverse_sqrt_schedule",
+    "cosine_decay_schedule",
+    "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
+    "linear_onecycle_schedule",
+    "cosine_onecycle_schedule",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "warmup_exponential_decay_schedule",
+    "warmup_stable_decay_schedule",
+    "sgdr_schedule",
+    "join_schedules",
+    # State
+    "metrics",
+    "describe",
+    "carry_over",
+    "from_optax",
+    "to_optax",
+]

@@ -1,0 +1,46 @@
+"""Adding updates to parameters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core import trees
+from gradtx.core.trees import PyTree
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`params + updates`, in the parameters' dtypes.
+
+    Leaves that hold no real or complex numbers, or whose update is `None`, come back as they are.
+
+    >>> gradtx.apply_updates({"w": jnp.ones(2), "n": 7}, {"w": jnp.array([-1.0, 1.0]), "n": None})
+    {'n': 7, 'w': Array([0., 2.], dtype=float32)}
+    """
+    leaves, structure = jax.tree.flatten(params, is_leaf=_is_none)
+    sums = _sums(trees.arrays_only(params), trees.arrays_only(updates))
+    merged = [old if new is None else new for old, new in zip(leaves, sums, strict=True)]
+    return jax.tree.unflatten(structure, merged)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+@jax.jit
+def _sums(params: PyTree, updates: PyTree) -> list[jax.Array | None]:
+    values, changes = trees.flatten(params), trees.flatten(updates)
+    trees.match(values, changes, "update")
+    return [
+        _add(param, changes[path])
+        if trees.is_trainable(param) and trees.is_trainable(changes.get(path))
+        else None
+        for path, param in values.items()
+    ]
+
+
+@jax.jit
+def _add(param: jax.Array, update: jax.Array) -> jax.Array:
+    result = (param + update).astype(param.dtype)
+    # A Python float stays weakly typed, or the caller's step would compile a second time.
+    return param.at[...].set(result) if jax.typeof(param).weak_type else jnp.asarray(result)

@@ -1,0 +1,176 @@
+"""Putting transformations together: in series, side by side, on some leaves, under a name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from gradtx.core.calls import bracket
+from gradtx.core.norms import bounded
+from gradtx.core.pair import GradientTransformation, piece, stage_of
+from gradtx.core.selectors import Selector
+from gradtx.core.stage import Context, Record, Stage, State, Trait, gate, one_tree, with_branches
+
+
+class Chain(Stage):
+    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+        changes: State = {}
+        for index, child in enumerate(self.children):
+            updates, more = child.update(updates, state, self.context(index, ctx))
+            if ctx.clock in changes:  # an earlier stage may have held this step back
+                updates, more = gate(changes[ctx.clock] > ctx.step, updates, more, state, ctx)
+            changes |= more
+        return updates, changes
+
+    def _links(self) -> Iterator[Stage]:
+        for child in self.children:
+            if isinstance(child, Chain) and child.shown.function in (chain, identity):
+                yield from child._links()
+            else:
+                yield child
+
+    def __repr__(self) -> str:
+        if self.shown.function is not chain:
+            return super().__repr__()
+        links = [repr(link) for link in self._links()]
+        return links[0] if len(links) == 1 else bracket("chain(", links, ")")
+
+
+@piece
+def chain(*transforms: GradientTransformation) -> Stage:
+    """Runs transformations in series. Any of them may be Optax's.
+
+    >>> gradtx.chain(gradtx.clip(1.0), gradtx.trace(0.9), gradtx.scale_by_learning_rate(0.1))
+    chain(clip(1.0), trace(0.9), scale_by_learning_rate(learning_rate=0.1))
+    """
+    stage = Chain(*map(stage_of, transforms))
+    _check_decay_order(stage)
+    return stage
+
+
+def _in_order(stage: Stage) -> Iterator[Stage]:
+    yield stage
+    for child in stage.children:
+        yield from _in_order(child)
+
+
+def _check_decay_order(stage: Stage) -> None:
+    order = list(_in_order(stage))
+    steps = [i for i, each in enumerate(order) if Trait.DESCENDS in each.own_traits]
+    tail = order[steps[-1] :] if steps else []
+    if any(Trait.OPAQUE in each.own_traits for each in tail):
+        return  # a foreign stage may yet apply a learning rate
+    for each in tail:
+        if Trait.DECAYS in each.own_traits:
+            raise ValueError(
+                f"Weight decay comes after {tail[0]}, so the weights would grow. The order is "
+                "chain(..., add_decayed_weights(...), scale_by_learning_rate(...))."
+            )
+
+
+class Fork(Stage):
+    def __init__(self, branches: dict[str, GradientTransformation], *, splits: bool) -> None:
+        if not branches:
+            raise ValueError("Name at least one branch, as in fork(m=momentum(0.9)).")
+        stages = map(stage_of, branches.values())
+        super().__init__(*stages, prefixes=[f"{name}/" for name in branches])
+        self.branches, self.splits = list(branches), splits
+        _refuse_gates(self, "in a branch of a fork")
+
+    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+        if Trait.SQUARES in self.traits:
+            # For every branch: were only the second moment limited, Adam's ratio would explode.
+            updates = jax.tree.map(bounded, updates)
+        if self.splits:
+            record = Record(dict.fromkeys(self.branches, updates))
+        else:
+            record = Record(with_branches(updates, self.branches, self))
+        changes: State = {}
+        for index, (name, child) in enumerate(zip(self.branches, self.children, strict=True)):
+            result, more = child.update(record[name], state, self.context(index, ctx))
+            record[name] = one_tree(result, f"The end of branch {name!r}")
+            changes |= more
+        return record, changes
+
+
+@piece
+def fork(**branches: GradientTransformation) -> Stage:
+    """Gives every branch the same input. The output is a record of named trees, for a `join`.
+
+    If a branch keeps squares, all see float32 input limited to ±2⁶⁰, so no square overflows.
+
+    >>> rms = gradtx.chain(
+    ...     gradtx.fork(m=gradtx.identity(), v=gradtx.second_moment(0.9)),
+    ...     gradtx.divide_by_root(1e-8),
+    ... )
+    """
+    return Fork(branches, splits=True)
+
+
+@piece
+def along(**branches: GradientTransformation) -> Stage:
+    """Continues the named branches of a record, and passes its other branches through.
+
+    >>> belief = gradtx.chain(
+    ...     gradtx.fork(m=gradtx.momentum(0.9), g=gradtx.identity()),
+    ...     gradtx.join(lambda g, m: g - m, into="v"),
+    ...     gradtx.along(v=gradtx.second_moment(0.999)),
+    ...     gradtx.divide_by_root(1e-8),
+    ... )
+    """
+    return Fork(branches, splits=False)
+
+
+def _refuse_gates(stage: Stage, place: str) -> None:
+    if Trait.GATES in stage.traits:
+        raise ValueError(
+            f"accumulate and the guards decide whether a step is taken, so they cannot be {place}. "
+            "Wrap the whole in them, or use partition, whose groups count their own steps."
+        )
+
+
+class Masked(Stage):
+    def __init__(self, inner: Stage, mask: Selector) -> None:
+        super().__init__(inner)
+        self.mask = mask
+
+    def narrow(self, index: int, ctx: Context) -> Context:
+        return ctx.only(ctx.tree.select(self.mask))
+
+    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+        updates = one_tree(updates, self)
+        chosen = {path: updates[path] for path in self.narrow(0, ctx).leaves}
+        result, changes = super().update(chosen, state, ctx)
+        return updates | one_tree(result, self), changes
+
+
+@piece
+def masked(inner: GradientTransformation, mask: Selector) -> Stage:
+    """Applies `inner` to the selected leaves, and passes the others through unchanged.
+
+    >>> tx = gradtx.masked(gradtx.clip(1.0), "*/kernel")
+    """
+    stage = stage_of(inner)
+    _refuse_gates(stage, "masked")
+    return Masked(stage, mask)
+
+
+def on(mask: Selector | None, tx: GradientTransformation) -> GradientTransformation:
+    """`tx` on the leaves that an optional mask selects."""
+    return tx if mask is None or mask is True else masked(tx, mask)
+
+
+@piece
+def named(name: str, tx: GradientTransformation) -> Stage:
+    """Puts the state entries of `tx` under "name/", to tell two stages of one kind apart.
+
+    >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
+    ['residual', 'slow/trace', 'step']
+    """
+    return Stage(stage_of(tx), prefixes=[f"{name}/"])
+
+
+@piece
+def identity() -> Stage:
+    """Passes its input through."""
+    return Chain()

@@ -1,0 +1,181 @@
+"""Norms and roots that neither overflow nor underflow, with finite derivatives at zero."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx.core import placement, trees
+from gradtx.core.trees import PyTree
+
+_SMALL_LEAF = 4096
+_LEAVES_PER_BATCH = 32
+_LONGEST_RUN = 2**14  # a plain float32 loop over more terms than this loses digits
+
+Sums = tuple[jax.Array, ...]
+
+
+def square(x: jax.Array) -> jax.Array:
+    """|x|², real also for complex `x`."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def root(x: jax.Array) -> jax.Array:
+    """The square root of the real part of `x`, with derivative 0 at 0."""
+    return jnp.sqrt(x.real)
+
+
+@root.defjvp
+def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y = root(*primals)
+    return y, tangents[0].real * quotient(0.5, y)
+
+
+def quotient(x: Any, y: jax.Array, otherwise: Any = 0) -> jax.Array:
+    """`x / y`, or `otherwise` where `y` is 0."""
+    return jnp.where(y == 0, otherwise, x / jnp.where(y == 0, 1, y))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
+    """`x`, limited so that a sum of `terms` squares is finite. Infinities stay infinite."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)  # type: ignore[no-untyped-call]
+    size = jnp.abs(x)
+    return jnp.where((size > limit) & (size < jnp.inf), jnp.where(x < 0, -limit, limit), x)
+
+
+def _shift(dtype: Any) -> float:
+    """2**80 in float32: it brings any number too large or too small to square into range."""
+    return float(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8))  # type: ignore[no-untyped-call]
+
+
+def _is_safe(total: jax.Array) -> jax.Array:
+    return jnp.isfinite(total) & (total > 1024 / _shift(total.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
+    """Sums of squares of x, of x scaled down and of x scaled up, in one pass (Blue, 1978)."""
+    shift = _shift(x.dtype)
+    # abs: without it XLA folds the two factors of (x * shift)² into one that overflows.
+    terms = (square(x), square(jnp.abs(x * (1 / shift))), square(jnp.abs(x * shift)))
+    run = axes if x.size <= _LONGEST_RUN else axes[-1:]
+    if math.prod(x.shape[axis] for axis in run) <= _LONGEST_RUN and not placement.on_mesh(x):
+        # One loop with no temporaries. XLA would partition it with an all-gather.
+        zeros = (jnp.zeros((), terms[0].dtype),) * 3
+        terms = lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), run)
+        axes = axes[: len(axes) - len(run)]
+    return tuple(total(term, axes) for term in terms)
+
+
+def _best_root(sums: Sums) -> jax.Array:
+    plain, scaled_down, scaled_up = sums
+    shift = _shift(plain.dtype)
+    rescaled = jnp.where(plain > 1, jnp.sqrt(scaled_down) * shift, jnp.sqrt(scaled_up) / shift)
+    return jnp.where(_is_safe(plain), jnp.sqrt(plain), rescaled)
+
+
+def total(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    """The sum of `x`; inside `shard_map`, over all its shards."""
+    shards = placement.manual_axes(x)
+    result = jnp.sum(x, axes)
+    return lax.psum(result, shards) if shards else result  # type: ignore[no-untyped-call]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return _best_root(_three_sums(x, axes))
+
+
+@_norm.defjvp
+def _norm_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    length = _norm(*primals, axes)
+    direction = quotient(primals[0], jnp.expand_dims(length, axes))
+    return length, total((direction.conj() * tangents[0]).real, axes)
+
+
+def norm(x: jax.Array, axis: int | Sequence[int] | None = None) -> jax.Array:
+    """The Euclidean norm of all of `x`, or along `axis` with its dimensions kept."""
+    if axis is None:
+        return _norm(x, tuple(range(x.ndim)))
+    axes = tuple(sorted(a % x.ndim for a in ([axis] if isinstance(axis, int) else axis)))
+    return jnp.expand_dims(_norm(x, axes), axes)
+
+
+def rms(x: jax.Array) -> jax.Array:
+    shards = math.prod(lax.axis_size(axis) for axis in placement.manual_axes(x))
+    return norm(x) / math.sqrt(x.size * shards)
+
+
+def global_norm(updates: PyTree) -> jax.Array:
+    """The Euclidean norm of all real and complex leaves together, in float32 or wider.
+
+    >>> round(float(gradtx.global_norm({"a": jnp.array([3e19]), "b": jnp.array([4e19])})) / 1e19, 4)
+    5.0
+    """
+    leaves = [x for x in jax.tree.leaves(updates) if trees.is_trainable(x)]
+    return _compiled_global_norm(leaves) if leaves else jnp.zeros(())  # type: ignore[no-any-return]
+
+
+@jax.custom_jvp
+def _global_norm(leaves: list[jax.Array]) -> jax.Array:
+    def careful() -> jax.Array:
+        sums = [_three_sums(x, tuple(range(x.ndim))) for x in map(placement.widen, leaves)]
+        return _best_root(tuple(_add_up(each) for each in zip(*sums, strict=True)))
+
+    def hopeful() -> jax.Array:
+        # On a CPU three sums cost twice one dot product, and a branch costs nothing.
+        plain = _add_up([_dot_with_itself(x) for x in leaves])
+        return lax.cond(_is_safe(plain), lambda: jnp.sqrt(plain), careful)  # type: ignore[no-any-return]
+
+    return lax.platform_dependent(cpu=hopeful, default=careful)  # type: ignore[no-any-return]
+
+
+@_global_norm.defjvp
+def _global_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    length = _global_norm(*primals)
+    directions = [quotient(placement.widen(x), length) for x in primals[0]]
+    return length, dot(directions, [placement.widen(t) for t in tangents[0]])
+
+
+@jax.jit
+def _compiled_global_norm(leaves: list[jax.Array]) -> jax.Array:
+    # Small leaves are measured together: a thousand reductions take seconds to compile.
+    batches: dict[Any, list[jax.Array]] = {}
+    parts = []
+    for x in leaves:
+        if x.size <= _SMALL_LEAF and not placement.on_mesh(x):
+            batches.setdefault(x.dtype, []).append(x)
+        else:
+            parts.append(x)
+    for batch in batches.values():
+        for start in range(0, len(batch), _LEAVES_PER_BATCH):
+            parts.append(_joined(batch[start : start + _LEAVES_PER_BATCH]))
+    return _global_norm(parts)
+
+
+@jax.jit
+def _joined(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.concatenate([x.ravel() for x in leaves])
+
+
+@jax.jit
+def _dot_with_itself(x: jax.Array) -> jax.Array:
+    return total(square(placement.widen(x)))
+
+
+def _add_up(scalars: Sequence[jax.Array]) -> jax.Array:
+    return jnp.sum(jnp.stack(scalars))
+
+
+def dot(left: PyTree, right: PyTree) -> jax.Array:
+    """The real inner product of two trees."""
+    pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
+    return _add_up([total((a.conj() * b).real) for a, b in pairs])

@@ -1,0 +1,90 @@
+"""Rounding float32 to a narrower float, and updates that survive a narrow `p + u`."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx.core import placement
+
+
+def name_hash(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))
+
+
+def mix(x: jax.Array) -> jax.Array:
+    """An integer hash. Its high bits are the good ones."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+
+
+def step_seed(step: jax.Array, seed: int) -> jax.Array:
+    return mix(mix(step.astype(jnp.uint32) + np.uint32(1)) ^ np.uint32(seed))
+
+
+def random_bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+    """32 bits per element from its index alone, so equal on every replica and under any sharding.
+
+    Not `jax.random`: Threefry costs more than all the rest of a step.
+    """
+    index = jnp.broadcast_to(seed, shape)
+    stride = 0x9E3779B1
+    for axis in reversed(range(len(shape))):
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
+        stride = stride * shape[axis] % 2**32
+    return mix(index)
+
+
+def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: Any) -> jax.Array:
+    """Mends `rounded` where `x` is subnormal in `dtype`, as float16 is below 6e-5."""
+    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    if info.nexp == 8:
+        return rounded
+    gap = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), to_whole(x / gap) * gap, rounded)
+
+
+def nearest(x: jax.Array, dtype: Any) -> jax.Array:
+    """The nearest value of `dtype`, as float32. XLA may delete a plain round trip of casts."""
+    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    return _on_subnormal_grid(x, lax.reduce_precision(x, info.nexp, info.nmant), dtype, jnp.round)
+
+
+def stochastic(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+    """One of the two neighbours of `x` in `dtype`, as float32, such that the mean is `x`."""
+
+    @jax.custom_jvp
+    def rounded(x: jax.Array, bits: jax.Array) -> jax.Array:
+        dropped = 23 - jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
+        noisy = lax.bitcast_convert_type(x, jnp.uint32) + (bits >> (32 - dropped))
+        y = lax.bitcast_convert_type(noisy >> dropped << dropped, jnp.float32)
+        y = jnp.where(jnp.isnan(x), x, y)  # a carry could turn a GPU's NaN into -0
+        chance = (bits >> 16).astype(jnp.float32) / 2**16
+        return _on_subnormal_grid(x, y, dtype, lambda units: jnp.floor(units + chance))
+
+    rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
+    return rounded(x, random_bits(x.shape, seed))
+
+
+@jax.jit
+def with_residual(delta: jax.Array, param: jax.Array, residual: jax.Array) -> Any:
+    """The update in the parameter's dtype, and what adding it will fail to add."""
+    start = placement.widen(param)
+    wanted = residual + delta
+    update = nearest(wanted, param.dtype)
+    landed = nearest(start + update, param.dtype)
+    # A step of zero, as from a guard, must not release what the residual holds.
+    idle = delta == 0
+    update = jnp.where(idle, 0, update).astype(param.dtype)
+    return update, jnp.where(idle, residual, wanted - (landed - start))
+
+
+@jax.jit
+def with_dither(delta: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Array:
+    """The update in the parameter's dtype that lands on a stochastic rounding of the target."""
+    start = placement.widen(param)
+    target = stochastic(start + delta, param.dtype, seed)
+    return nearest(target - start, param.dtype).astype(param.dtype)

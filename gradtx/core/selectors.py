@@ -1,0 +1,133 @@
+"""The one way to say which parameters a mask or a group covers."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from gradtx.core import trees
+from gradtx.core.trees import Leaves, PyTree
+
+Selector: TypeAlias = Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Test:
+    test: Callable[[Any], bool]
+
+    def __repr__(self) -> str:
+        return f"leaves_where({getattr(self.test, '__name__', self.test)})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Negation:
+    selector: Selector
+
+    def __repr__(self) -> str:
+        return f"all_but({self.selector!r})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Computed:
+    """A selection that depends on all the paths and shapes at once. It may be empty."""
+
+    choose: Callable[[Leaves], set[str]]
+
+
+def leaves_where(test: Callable[[Any], bool]) -> Selector:
+    """Selects the leaves that pass `test`, which may look at `shape`, `ndim`, `size` and `dtype`.
+
+    >>> tx = gradtx.adamw(1e-3, mask=gradtx.leaves_where(lambda leaf: leaf.ndim >= 2))
+    """
+    return _Test(test)
+
+
+def all_but(selector: Selector) -> Selector:
+    """Selects the leaves that `selector` does not.
+
+    >>> tx = gradtx.adamw(1e-3, mask=gradtx.all_but(["*/bias", "*/scale"]))
+    """
+    return _Negation(tuple(selector) if isinstance(selector, list) else selector)
+
+
+def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
+    """The paths that `selector` picks among `leaves`, the flattened `tree`."""
+    arrays = {path: leaf for path, leaf in leaves.items() if leaf is not None}
+    if not arrays:  # optax.tree_map_params calls `init` on a tree with no leaves
+        return set()
+    if isinstance(selector, Computed):
+        return selector.choose(arrays)
+    if isinstance(selector, _Negation):
+        chosen = arrays.keys() - select(selector.selector, tree, leaves)
+    elif isinstance(selector, _Test):
+        chosen = {path for path, leaf in arrays.items() if selector.test(_outline(leaf))}
+    elif isinstance(selector, str):
+        chosen = {path for path in leaves if _matches(selector, path)}
+    elif isinstance(selector, list | tuple) and selector and all(map(_is_pattern, selector)):
+        return set().union(*(select(each, tree, leaves) for each in selector))
+    else:
+        flags = spread(selector, tree, leaves)
+        for path, flag in flags.items():
+            if not isinstance(flag, int | np.generic | np.ndarray | jax.Array) or np.ndim(flag):
+                raise TypeError(f"A mask holds one boolean per leaf, but {path!r} has {flag!r}.")
+        return {path for path, flag in flags.items() if flag}
+    if not chosen:
+        raise ValueError(
+            f"The selector {selector!r} matches no parameter. "
+            f"Nearest paths: {trees.nearest(str(selector), arrays)}."
+        )
+    return chosen
+
+
+def spread(labels: Any, tree: PyTree, leaves: Leaves) -> Leaves:
+    """Each trainable leaf's label, from a prefix tree of labels or a function that returns one."""
+    given = trees.flatten(_called(labels, tree))
+    result, used = {}, set()
+    for path, leaf in leaves.items():
+        owner = next((above for above in trees.ancestors(path) if above in given), None)
+        used.add(owner)
+        if trees.is_trainable(leaf):
+            if owner is None:
+                raise ValueError(f"The mask or label tree has no entry for parameter {path!r}.")
+            if given[owner] is not None:
+                result[path] = given[owner]
+    for path in given.keys() - used:
+        if given[path] is not None and not trees.is_absent(path, leaves):
+            raise ValueError(
+                f"The mask or label tree has an entry {path!r} that the parameters lack. "
+                f"Nearest paths: {trees.nearest(path, leaves)}."
+            )
+    return result
+
+
+def _called(labels: Any, tree: PyTree) -> PyTree:
+    # An Equinox module that holds booleans or labels is callable, but it is data.
+    holds_labels = any(isinstance(x, bool | np.bool_ | str) for x in jax.tree.leaves(labels))
+    if not callable(labels) or (holds_labels and not isinstance(labels, jax.tree_util.Partial)):
+        return labels
+    try:
+        return labels(tree)
+    except AttributeError as error:
+        error.add_note("A function gets the whole tree. To test each leaf, use leaves_where(test).")
+        raise
+
+
+def _is_pattern(selector: Selector) -> bool:
+    return isinstance(selector, str | _Test | _Negation)
+
+
+def _matches(pattern: str, path: str) -> bool:
+    # The leading slash lets "*/bias" match a bias at the top of the tree too.
+    return any(
+        fnmatch.fnmatchcase(name, glob)
+        for name in (path, f"/{path}")
+        for glob in (pattern, f"{pattern}/*")
+    )
+
+
+def _outline(leaf: Any) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)  # type: ignore[no-untyped-call]

@@ -1,0 +1,123 @@
+"""Pytrees seen as flat dicts from a readable path, such as "block/0/bias", to a leaf."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+Leaves: TypeAlias = dict[str, Any]
+
+ROOT = "param"  # the path of a tree that is a single array
+_ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _is_none_or_box(node: Any) -> bool:
+    return node is None or hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+
+
+def _walk(tree: PyTree) -> Iterator[tuple[Any, Any]]:
+    # Flax shows `init` boxed values and `update` bare ones, so a box adds nothing to the path.
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_none_or_box):
+        if node is not None and _is_none_or_box(node):
+            for inner, leaf in jax.tree.leaves_with_path(node, is_leaf=_is_none):
+                yield keys + inner[1:], leaf
+        else:
+            yield keys, node
+
+
+def flatten(tree: PyTree) -> Leaves:
+    """Every leaf by path, `None` included, in pytree order."""
+    leaves: Leaves = {}
+    for keys, leaf in _walk(tree):
+        path = jax.tree_util.keystr(keys, simple=True, separator="/") or ROOT
+        if path in leaves:
+            raise ValueError(f"Two leaves have the path {path!r}. Rename a key that holds a '/'.")
+        leaves[path] = leaf
+    return leaves
+
+
+def present(tree: PyTree) -> Leaves:
+    """Every leaf by path, without the `None`s."""
+    return {path: leaf for path, leaf in flatten(tree).items() if leaf is not None}
+
+
+def unflatten(like: PyTree, leaves: Iterable[Any]) -> PyTree:
+    """The inverse of `flatten`."""
+    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_none), leaves)
+
+
+def replace(tree: PyTree, values: Mapping[str, Any]) -> PyTree:
+    """`tree`, with `values` at the paths that it has."""
+    return unflatten(tree, [values.get(path, leaf) for path, leaf in flatten(tree).items()])
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """`path`, then each subtree that holds it, ending with the whole tree."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+    yield ROOT
+
+
+def nearest(path: str, paths: Iterable[str]) -> str:
+    """A few of `paths` that look like `path`, for an error message."""
+    return ", ".join(map(repr, difflib.get_close_matches(path, list(paths), n=5, cutoff=0)))
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS)
+
+
+def arrays_only(tree: PyTree) -> PyTree:
+    """`tree` with `None` for what `jit` cannot take, such as an Equinox activation function."""
+    leaves, structure = jax.tree.flatten(tree)
+    one_of_each_type = dict(zip(map(type, leaves), leaves, strict=True))
+    if all(map(is_array, one_of_each_type.values())):
+        return tree
+    return jax.tree.unflatten(structure, [x if is_array(x) else None for x in leaves])
+
+
+def is_trainable(leaf: Any) -> bool:
+    """Whether a leaf holds real or complex numbers: not integers, keys, float0 or nothing."""
+    if not is_array(leaf):
+        return False
+    kind = jax.typeof(leaf)
+    return bool(kind.size and jnp.issubdtype(kind.dtype, jnp.inexact))
+
+
+def match(params: Leaves, others: Leaves, what: str) -> None:
+    """Checks that `others`, the gradients or updates, line up with `params` leaf for leaf."""
+    for path, other in others.items():
+        if other is not None and params.get(path) is None:
+            raise ValueError(
+                f"The {what} tree has a leaf {path!r} that the parameters lack. "
+                f"Nearest parameters: {nearest(path, params)}."
+            )
+    for path, param in params.items():
+        other = others.get(path)
+        if other is None:
+            if param is not None and not is_absent(path, others):
+                raise ValueError(
+                    f"The {what} tree has no leaf {path!r}. To leave a parameter alone, "
+                    f"give None as its {what}."
+                )
+        elif jnp.shape(other) != jnp.shape(param):
+            raise ValueError(
+                f"Parameter {path!r} has shape {jnp.shape(param)}, "
+                f"but its {what} has shape {jnp.shape(other)}."
+            )
+        elif jnp.iscomplexobj(other) and not jnp.iscomplexobj(param):
+            raise TypeError(f"Parameter {path!r} is real, but its {what} is complex.")
+
+
+def is_absent(path: str, leaves: Leaves) -> bool:
+    """Whether `None` stands in `leaves` at `path` or for a subtree that holds it."""
+    return any(above in leaves and leaves[above] is None for above in ancestors(path))

@@ -1,0 +1,368 @@
+"""Schedules: functions from the step count, which starts at 0, to a value.
+
+Values may be traced. Step counts must be concrete, and fit the int32 that counts steps.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.calls import Call
+from gradtx.core.checks import (
+    STEPS,
+    Count,
+    Divisor,
+    Factor,
+    Schedule,
+    Share,
+    Steps,
+    Value,
+    checked,
+    is_concrete,
+)
+
+P = ParamSpec("P")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    call: Call
+    function: Schedule = dataclasses.field(compare=False)
+
+    def __call__(self, count: Any) -> jax.Array:
+        return jnp.asarray(self.function(jnp.asarray(count)), float)
+
+    def __repr__(self) -> str:
+        return repr(self.call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call.run, (self.call,)
+
+
+def _schedule(build: Callable[P, Schedule]) -> Callable[P, Schedule]:
+    """Checks the arguments, and makes the schedule compare, pickle and print by them."""
+
+    @functools.wraps(build)
+    def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
+        call = Call(construct, args, kwargs)
+        return _Schedule(call, build(*call.args, **call.kwargs))
+
+    return construct
+
+
+def _float(count: jax.Array) -> jax.Array:
+    return count.astype(float)
+
+
+def _progress(count: jax.Array, steps: int) -> jax.Array:
+    """0 at step 0, rising to 1 at `steps` and staying there."""
+    return _float(jnp.clip(count, 0, steps)) / jnp.maximum(steps, 1).astype(float)
+
+
+def _line(start: Any, end: Any, progress: jax.Array) -> Any:
+    return start * (1 - progress) + end * progress
+
+
+def _cosine(start: Any, end: Any, progress: jax.Array, exponent: Any = 1.0) -> Any:
+    # cos²(x/2) keeps its digits near the end, where (1 + cos x) / 2 cancels.
+    remaining = jnp.sin(jnp.pi / 2 * (1 - progress)) ** 2
+    return end + (start - end) * remaining**exponent
+
+
+def _boundaries(boundaries_and_scales: Mapping[int, Any] | None) -> list[tuple[int, Any]]:
+    return [
+        (STEPS.check("A boundary", step), checked(f"The scale at step {step}", Factor, scale))
+        for step, scale in sorted((boundaries_and_scales or {}).items())
+    ]
+
+
+def _through(shape: Any, points: Sequence[tuple[int, Any]]) -> Schedule:
+    """A curve through `(step, value)` points, level after the last."""
+
+    def schedule(count: jax.Array) -> Any:
+        value = jnp.full(count.shape, points[-1][1], float)
+        for (begin, start), (finish, end) in reversed(list(itertools.pairwise(points))):
+            between = shape(start, end, _progress(count - begin, finish - begin))
+            value = jnp.where(count < finish, between, value)
+        return value
+
+    return schedule
+
+
+@_schedule
+def constant_schedule(value: Value) -> Schedule:
+    """`value` at every step."""
+    return lambda count: jnp.full(count.shape, value, float)
+
+
+@_schedule
+def polynomial_schedule(
+    init_value: Value,
+    end_value: Value,
+    power: Factor,
+    transition_steps: Steps,
+    transition_begin: Steps = 0,
+) -> Schedule:
+    """(init - end) · (1 - t / transition_steps)^power + end, with t from `transition_begin`.
+
+    With `transition_steps=0` it stays at `init_value`, as in Optax.
+    """
+
+    def schedule(count: jax.Array) -> Any:
+        progress = _progress(count - transition_begin, transition_steps)
+        if is_concrete(power) and power == 1:
+            return _line(init_value, end_value, progress)
+        return _line(end_value, init_value, (1 - progress) ** power)
+
+    return schedule
+
+
+@_schedule
+def linear_schedule(
+    init_value: Value, end_value: Value, transition_steps: Steps, transition_begin: Steps = 0
+) -> Schedule:
+    """A straight line from `init_value` to `end_value`.
+
+    >>> gradtx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6))
+    Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
+    """
+    return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
+
+
+@_schedule
+def exponential_decay(
+    init_value: Value,
+    transition_steps: Steps,
+    decay_rate: Factor,
+    transition_begin: Steps = 0,
+    staircase: bool = False,
+    end_value: Value | None = None,
+) -> Schedule:
+    """init · decay_rate^(t / transition_steps), stopping at `end_value` if there is one.
+
+    `staircase` rounds the exponent down. A `transition_steps` or `decay_rate` of 0 means no decay.
+    """
+
+    def schedule(count: jax.Array) -> Any:
+        if transition_steps == 0:
+            return jnp.full(count.shape, init_value, float)
+        elapsed = jnp.maximum(count - transition_begin, 0)
+        periods = (
+            _float(elapsed // transition_steps) if staircase else _float(elapsed) / transition_steps
+        )
+        value = init_value * jnp.where(decay_rate == 0, 1.0, decay_rate) ** periods
+        if end_value is None:
+            return value
+        return jnp.where(
+            decay_rate < 1, jnp.maximum(value, end_value), jnp.minimum(value, end_value)
+        )
+
+    return schedule
+
+
+@_schedule
+def step_decay_schedule(init_value: Value, step_size: Count, factor: Divisor = 0.1) -> Schedule:
+    """Multiplies by `factor` every `step_size` steps, like PyTorch's StepLR.
+
+    >>> gradtx.step_decay_schedule(1.0, 2, 0.5)(jnp.arange(5))
+    Array([1.  , 1.  , 0.5 , 0.5 , 0.25], dtype=float32)
+    """
+    return exponential_decay(init_value, step_size, factor, staircase=True)
+
+
+@_schedule
+def inverse_time_schedule(init_value: Value, decay_steps: Divisor = 1.0) -> Schedule:
+    """init / (1 + t / decay_steps): the 1/t rate of Robbins and Monro (1951)."""
+    return lambda count: init_value / (1 + _float(count) / decay_steps)
+
+
+@_schedule
+def inverse_sqrt_schedule(peak_value: Value, warmup_steps: Steps = 0) -> Schedule:
+    """A line from 0 to the peak, then peak · √(warmup_steps / t) (Vaswani et al., 2017).
+
+    With no warmup it is peak / √(t + 1).
+    """
+    scale = max(warmup_steps, 1)
+    return _warm_up(
+        0.0, peak_value, warmup_steps, lambda t: peak_value * jax.lax.rsqrt(1 + _float(t) / scale)
+    )
+
+
+@_schedule
+def cosine_decay_schedule(
+    init_value: Value, decay_steps: Count, alpha: Value = 0.0, exponent: Factor = 1.0
+) -> Schedule:
+    """Half a cosine from `init_value` to `alpha * init_value` (Loshchilov and Hutter, 2017)."""
+    return lambda t: _cosine(init_value, alpha * init_value, _progress(t, decay_steps), exponent)
+
+
+@_schedule
+def piecewise_constant_schedule(
+    init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
+) -> Schedule:
+    """Multiplies by each scale from its boundary step on."""
+    boundaries = _boundaries(boundaries_and_scales)
+
+    def schedule(count: jax.Array) -> Any:
+        value = jnp.full(count.shape, init_value, float)
+        for step, scale in boundaries:
+            value = jnp.where(count < step, value, value * scale)
+        return value
+
+    return schedule
+
+
+@_schedule
+def piecewise_interpolate_schedule(
+    interpolate_type: str, init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
+) -> Schedule:
+    """Reaches each multiple of the last value at its boundary, by "linear" or "cosine" pieces."""
+    if interpolate_type not in ("linear", "cosine"):
+        raise ValueError(
+            f"interpolate_type must be 'linear' or 'cosine', not {interpolate_type!r}."
+        )
+    points = [(0, init_value)]
+    for step, scale in _boundaries(boundaries_and_scales):
+        points.append((step, points[-1][1] * scale))
+    return _through(_line if interpolate_type == "linear" else _cosine, points)
+
+
+def _step_at(share: Any, steps: int) -> Any:
+    return int(share * steps) if is_concrete(share) else (share * steps).astype(int)
+
+
+@_schedule
+def linear_onecycle_schedule(
+    transition_steps: Count,
+    peak_value: Value,
+    pct_start: Share = 0.3,
+    pct_final: Share = 0.85,
+    div_factor: Divisor = 25.0,
+    final_div_factor: Divisor = 1e4,
+) -> Schedule:
+    """Up from peak / div_factor, back down, then on to almost nothing (Smith and Topin, 2019)."""
+    if is_concrete(pct_start, pct_final) and pct_start > pct_final:
+        raise ValueError(f"pct_start={pct_start} must not exceed pct_final={pct_final}.")
+    base = peak_value / div_factor
+    steps = [_step_at(share, transition_steps) for share in (0, pct_start, pct_final, 1)]
+    values = [base, peak_value, base, base / final_div_factor]
+    return _through(_line, list(zip(steps, values, strict=True)))
+
+
+@_schedule
+def cosine_onecycle_schedule(
+    transition_steps: Count,
+    peak_value: Value,
+    pct_start: Share = 0.3,
+    div_factor: Divisor = 25.0,
+    final_div_factor: Divisor = 1e4,
+) -> Schedule:
+    """Up from peak / div_factor and down to almost nothing, along cosines."""
+    base = peak_value / div_factor
+    peak = (_step_at(pct_start, transition_steps), peak_value)
+    return _through(_cosine, [(0, base), peak, (transition_steps, base / final_div_factor)])
+
+
+@_schedule
+def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
+    """Switches to the next schedule at each boundary, counting its steps from there."""
+    steps = [STEPS.check("A boundary", step) for step in boundaries]
+    if len(steps) != len(schedules) - 1:
+        raise ValueError(
+            f"{len(schedules)} schedules need {len(schedules) - 1} boundaries, but got {steps}."
+        )
+    if steps != sorted(steps):
+        raise ValueError(f"boundaries must be in rising order, but got {steps}.")
+
+    def schedule(count: jax.Array) -> Any:
+        value = schedules[0](count)
+        for step, later in zip(steps, schedules[1:], strict=True):
+            value = jnp.where(count < step, value, later(jnp.maximum(count - step, 0)))
+        return value
+
+    return schedule
+
+
+def _warm_up(init_value: Any, peak_value: Any, warmup_steps: int, then: Schedule) -> Schedule:
+    warmup = linear_schedule(init_value, peak_value, warmup_steps)
+    return join_schedules([warmup, then], [warmup_steps])
+
+
+@_schedule
+def warmup_constant_schedule(init_value: Value, peak_value: Value, warmup_steps: Steps) -> Schedule:
+    """A line up to `peak_value`, which then holds."""
+    return _warm_up(init_value, peak_value, warmup_steps, constant_schedule(peak_value))
+
+
+@_schedule
+def warmup_cosine_decay_schedule(
+    init_value: Value,
+    peak_value: Value,
+    warmup_steps: Steps,
+    decay_steps: Count,
+    end_value: Value = 0.0,
+    exponent: Factor = 1.0,
+) -> Schedule:
+    """A line up to the peak, then half a cosine. `decay_steps` includes the warmup.
+
+    >>> gradtx.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)(jnp.arange(5)).round(3)
+    Array([0. , 0.5, 1. , 0.5, 0. ], dtype=float32)
+    """
+    if decay_steps <= warmup_steps:
+        raise ValueError(
+            f"decay_steps={decay_steps} must exceed warmup_steps={warmup_steps}: "
+            "it is the length of the whole schedule, warmup included."
+        )
+
+    def decay(count: jax.Array) -> Any:
+        progress = _progress(count, decay_steps - warmup_steps)
+        return _cosine(peak_value, end_value, progress, exponent)
+
+    return _warm_up(init_value, peak_value, warmup_steps, decay)
+
+
+@_schedule
+def warmup_exponential_decay_schedule(
+    init_value: Value,
+    peak_value: Value,
+    warmup_steps: Steps,
+    transition_steps: Steps,
+    decay_rate: Factor,
+    transition_begin: Steps = 0,
+    staircase: bool = False,
+    end_value: Value | None = None,
+) -> Schedule:
+    """A line up to the peak, then `exponential_decay`."""
+    decay = exponential_decay(
+        peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
+    )
+    return _warm_up(init_value, peak_value, warmup_steps, decay)
+
+
+@_schedule
+def warmup_stable_decay_schedule(
+    peak_value: Value,
+    warmup_steps: Steps,
+    stable_steps: Steps,
+    decay_steps: Steps,
+    init_value: Value = 0.0,
+    end_value: Value = 0.0,
+) -> Schedule:
+    """A line up, a level stretch and a line down. Each count is the length of its own phase."""
+    ends = list(itertools.accumulate([0, warmup_steps, stable_steps, decay_steps]))
+    STEPS.check("warmup_steps + stable_steps + decay_steps", ends[-1])
+    values = [init_value, peak_value, peak_value, end_value]
+    return _through(_line, list(zip(ends, values, strict=True)))
+
+
+@_schedule
+def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
+    """Warm restarts: one `warmup_cosine_decay_schedule` after another, one per dict of keywords."""
+    cycles = list(cosine_kwargs)
+    ends = list(itertools.accumulate(cycle["decay_steps"] for cycle in cycles))
+    return join_schedules([warmup_cosine_decay_schedule(**cycle) for cycle in cycles], ends[:-1])

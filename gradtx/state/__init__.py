@@ -1,0 +1,1 @@
+"""Reading an optimizer state, and moving it from one optimizer to another."""

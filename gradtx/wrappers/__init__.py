@@ -1,0 +1,1 @@
+"""Transformations that run another one in a special way."""
