@@ -1,7 +1,7 @@
 """Where a value per leaf sits in the state.
 
 A buffer of the parameter's shape mirrors the parameter tree under its own key. Two more entries
-may go with it, each a flat dict: "<key>:packed" for packs, and "<key>:scales" for int8 blocks.
+may go with it, each a flat dict: "<key>:packed" for packs, and "<key>:scales" for int8 rows.
 A buffer of any other shape is a flat dict by path, since Flax NNX would copy the parameter's
 sharding onto whatever mirrors the tree.
 """

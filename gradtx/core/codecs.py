@@ -1,66 +1,69 @@
 """How a float32 buffer is stored in fewer bits.
 
 Both formats keep the top bits of the float and round the rest away stochastically, so an average
-with decay 0.999 still decays. "bfloat16" keeps 16 bits. "int8" keeps the exponent and three bits
-of mantissa, which is a logarithmic scale of 8 levels per octave, and stores how far each value's
-level lies under the top level of its block. The levels never move, so a block whose top changes
-is not rounded a second time, and any float32 magnitude can be a top.
+with decay 0.999 still decays. bfloat16 keeps 16 bits. int8 keeps the exponent and three bits of
+mantissa, a logarithmic scale of 8 levels per octave, and counts levels down from the top one in
+its row. That top level is the row's int16 scale, so any float32 magnitude can be a top, and a
+value is not rounded a second time when the top moves.
 
-A block with a negative value spends one bit on signs and spans 16 octaves; what lies under them
-rounds stochastically to zero. Any other block spans 32, and what lies under them rounds up,
-because a second moment that became zero would blow its update up.
+A row with a negative value has a negative scale. It spends one bit on signs and spans 16 octaves,
+turning linear at the bottom so that small values are unbiased too. Any other row spans 32
+octaves, and what lies under them rounds up: a second moment that became zero would blow its
+update up. Zero is exact in both.
 """
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradtx.core import placement, rounding
 
-SMALL = 4096  # "int8" leaves a buffer of at most this many elements in float32
+_SMALL = 4096  # "int8" leaves a buffer of at most this many elements in float32
+_SHORTEST_ROW = 16  # shorter rows would spend too much on scales, and get bfloat16
 _DROPPED = 20  # float32 bits under a level
-_MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
 
 
-def block_size(shape: tuple[int, ...]) -> int | None:
-    """The length of the blocks that tile each row: 32 where that fits, none for short rows."""
-    sizes = range(24, shape[-1] + 1) if shape[-1] % 32 else [32]
-    return next((size for size in sizes if shape[-1] % size == 0), None)
-
-
-def format_for(storage: str | None, x: jax.Array, packed: bool) -> str | None:
-    """The format that a buffer like `x` gets when `storage` is asked for."""
+def dtype_for(storage: str | None, x: jax.Array, packed: bool) -> Any:
+    """The dtype that a buffer like `x` is stored in when `storage` is asked for."""
     if storage is None or x.dtype != jnp.float32:
-        return None
-    if storage == "int8" and (packed or x.size <= SMALL):
-        return None
-    return "int8" if storage == "int8" and block_size(x.shape) else "bfloat16"
+        return x.dtype
+    if storage == "int8" and (packed or x.size <= _SMALL):
+        return x.dtype
+    return jnp.dtype("int8" if storage == "int8" and x.shape[-1] >= _SHORTEST_ROW else "bfloat16")
 
 
-def format_of(stored: Any) -> str | None:
-    return str(stored.dtype) if stored.dtype in (jnp.int8, jnp.bfloat16) else None
+def is_coded(stored: Any) -> bool:
+    return stored.dtype in (jnp.int8, jnp.bfloat16)
 
 
-def encode(x: jax.Array, storage: str | None, seed: jax.Array) -> tuple[jax.Array, Any]:
-    """The stored values, and the blocks' scales if the format has any."""
-    if storage == "int8":
-        return _to_int8(x, seed)
-    if storage == "bfloat16":
-        return rounding.stochastic(x, jnp.bfloat16, seed).astype(jnp.bfloat16), None
-    return x, None
+def encode(x: jax.Array, dtype: Any, seed: jax.Array, stream: Any) -> tuple[jax.Array, Any]:
+    """The stored values, and the rows' scales if the format has any."""
+    bits = rounding.random_bits(x.shape, seed, stream)
+    if dtype == jnp.int8:
+        return _to_int8(x, bits)
+    return rounding.stochastic(x, dtype, bits).astype(dtype), None
 
 
-encode_apart = jax.jit(encode, static_argnums=1)
+_encode = jax.jit(encode, static_argnums=1)
+
+
+def store(x: jax.Array, dtype: Any) -> Any:
+    """`encode` outside a step, for any `dtype` from `dtype_for`."""
+    return (x, None) if dtype == x.dtype else _encode(x, dtype, np.uint32(0), np.uint32(1))
 
 
 def decode(stored: jax.Array, scales: jax.Array | None) -> jax.Array:
     if scales is None:
         return placement.widen(stored)
-    return placement.auto_sharded(_from_int8, stored, scales, like=stored)  # type: ignore[no-any-return]
+    signed, base, offset = _row_format(scales)
+    wide = stored.astype(jnp.int32)
+    code = wide & jnp.where(signed, 127, 255)
+    magnitude = jnp.where(code == 0, 0, _float((code << _DROPPED) + base) - offset)
+    return _float(_bits(magnitude) | (wide & jnp.where(signed, np.int32(-(2**31)), 0)))
 
 
 def _bits(x: jax.Array) -> jax.Array:
@@ -71,55 +74,41 @@ def _float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _blocks(x: jax.Array) -> jax.Array:
-    return x.reshape(*x.shape[:-1], -1, block_size(x.shape))
-
-
-def _layout(scales: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Per element: whether its block has signs, and the level just under the block's lowest."""
-    size = shape[-1] // scales.shape[-1]
-    scales = jnp.broadcast_to(scales[..., None], (*scales.shape, size)).reshape(shape)
+def _row_format(scales: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Whether a row has signs, the bits of its level 0, and what is added before rounding."""
+    scales = jnp.asarray(scales, jnp.int32)[..., None]
     signed = scales < 0
-    return signed, jnp.abs(scales.astype(jnp.int32)) - jnp.where(signed, 127, 255)
+    base = jnp.where(signed, -scales - 127, scales - 255) << _DROPPED
+    return signed, base, jnp.where(signed, _float(base), 0)
+
+
+def _row_extremes(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if placement.on_mesh(high):  # XLA could only partition the single loop with an all-gather
+        return high.max(-1), low.min(-1)
+    return lax.reduce(  # type: ignore[no-any-return]
+        (high, low),
+        (np.int32(0), np.int32(0)),
+        lambda a, b: (lax.max(a[0], b[0]), lax.min(a[1], b[1])),
+        (high.ndim - 1,),
+    )
 
 
 @jax.custom_jvp
-def _to_int8(x: jax.Array, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    like = (x, x)  # the scales are sharded as the values are
-    return placement.auto_sharded(_quantize, x, seed, like=like)  # type: ignore[no-any-return]
+def _to_int8(x: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # On the bits, which order as the floats do: a CPU vectorizes only integer loops like this.
+    largest, least = _row_extremes(_bits(jnp.abs(x)), _bits(x))
+    # One level to round up into and one for the offset; NaN makes the top level infinite.
+    top = jnp.clip((largest >> _DROPPED) + 2, 264, _INFINITY >> _DROPPED)
+    scales = placement.settled(jnp.where(least < 0, -top, top).astype(jnp.int16))
+
+    signed, base, offset = _row_format(scales)
+    noise = (bits >> (32 - _DROPPED)).astype(jnp.int32)
+    shifted = jnp.minimum(_bits(jnp.abs(x) + offset), _INFINITY)
+    code = (shifted + noise - base) >> _DROPPED
+    code = jnp.maximum(code, jnp.minimum(_bits(jnp.abs(x)), jnp.where(signed, 0, 1)))
+    return (code | ((_bits(x) >> 24) & 128)).astype(jnp.int8), scales
 
 
 @_to_int8.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError('State stored by compress(tx, "int8") has no derivative. Use "bfloat16".')
-
-
-def _quantize(x: jax.Array, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    bits = _bits(x)
-    magnitude = jnp.minimum(bits & _MAGNITUDE, _INFINITY)
-    negative = (bits < 0) & (magnitude > 0)
-    largest, any_negative = lax.reduce(
-        (_blocks(magnitude), _blocks(negative.astype(jnp.int32))),
-        (jnp.int32(0), jnp.int32(0)),
-        lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1]),
-        (x.ndim,),
-    )
-    top = jnp.maximum((largest + (2**_DROPPED - 1)) >> _DROPPED, 256)
-    scales = jnp.where(any_negative > 0, -top, top).astype(jnp.int16)
-
-    signed, base = _layout(scales, x.shape)
-    noise = (rounding.random_bits(x.shape, seed) >> (32 - _DROPPED)).astype(jnp.int32)
-    code = ((magnitude + noise) >> _DROPPED) - base
-    lowest = (base + 1) << _DROPPED
-    chance = noise.astype(jnp.float32) * math.ldexp(1, -_DROPPED)
-    survives = _float(magnitude) > jnp.where(signed, chance * _float(lowest), 0)
-    code = jnp.where(magnitude < lowest, survives.astype(jnp.int32), code)
-    return jnp.where(negative, -code, code).astype(jnp.int8), scales
-
-
-def _from_int8(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    signed, base = _layout(scales, codes.shape)
-    wide = codes.astype(jnp.int32)
-    code = jnp.where(signed, jnp.abs(wide), wide & 255)
-    magnitude = _float(jnp.where(code == 0, 0, (code + base) << _DROPPED))
-    return jnp.where(signed & (wide < 0), -magnitude, magnitude)

@@ -1,24 +1,31 @@
 """Putting transformations together: in series, side by side, on some leaves, under a name."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from gradtx.core import gates
 from gradtx.core.calls import bracket
 from gradtx.core.norms import bounded
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.selectors import Selector
-from gradtx.core.stage import Context, Record, Stage, State, Trait, gate, one_tree, with_branches
+from gradtx.core.stage import Context, Record, Stage, State, Trait, one_tree, with_branches
 
 
 class Chain(Stage):
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
         changes: State = {}
         for index, child in enumerate(self.children):
-            updates, more = child.update(updates, state, self.context(index, ctx))
+            step, its_ctx = (
+                functools.partial(child.update, updates, state),
+                self.context(index, ctx),
+            )
             if ctx.clock in changes:  # an earlier stage may have held this step back
-                updates, more = gate(changes[ctx.clock] > ctx.step, updates, more, state, ctx)
+                updates, more = gates.only_if(changes[ctx.clock] > ctx.step, step, state, its_ctx)
+            else:
+                updates, more = step(its_ctx)
             changes |= more
         return updates, changes
 
@@ -165,7 +172,7 @@ def named(name: str, tx: GradientTransformation) -> Stage:
     """Puts the state entries of `tx` under "name/", to tell two stages of one kind apart.
 
     >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
-    ['residual', 'slow/trace', 'step']
+    ['master', 'slow/trace', 'step']
     """
     return Stage(stage_of(tx), prefixes=[f"{name}/"])
 

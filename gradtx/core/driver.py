@@ -27,7 +27,7 @@ ALL_EXTRAS = "*"
 
 
 class Dithered(Stage):
-    """Marks the parameters under it for stochastic rounding in place of a residual."""
+    """Marks the parameters under it for stochastic rounding in place of a master copy."""
 
     def __init__(self, inner: Stage, seed: int) -> None:
         super().__init__(inner)
@@ -73,12 +73,12 @@ def init(stage: Stage, params: PyTree) -> State:
     tree = Tree(trees.arrays_only(concrete))
     ctx = root_context(stage, tree, jnp.zeros((), jnp.int32), {})
     values = {path: jnp.asarray(tree.leaves[path]) for path in ctx.leaves}
-    residual = {
-        path: placement.filled(values[path], 0.0)
+    masters = {
+        path: placement.widen(values[path])
         for path, seed in _narrow_steps(stage, ctx).items()
         if seed is None
     }
-    state = {"step": ctx.step} | buffers.mirrored(ctx, "residual", residual)
+    state = {"step": ctx.step} | buffers.mirrored(ctx, "master", masters)
     state |= stage.init(ctx.replace(params=values))
     return placement.beside(dict(sorted(state.items())), next(iter(values.values()), None))  # type: ignore[no-any-return]
 
@@ -114,20 +114,21 @@ def _update(
         trees.match(tree.leaves, given, "gradient")
     ctx = root_context(stage, tree, jnp.asarray(state["step"]), extras)
     ctx = ctx.replace(leaves=_with_gradients(ctx, given))
-    residuals = trees.present(state["residual"])
+    masters = trees.present(state["master"])
     if params is not None:
-        ctx = ctx.replace(params=_Masters(tree.leaves, residuals))
+        ctx = ctx.replace(params=_Exact(tree.leaves, masters))
 
     inputs = {
         path: _if_live(leaf, jnp.asarray(given[path], leaf.dtype))
         for path, leaf in ctx.leaves.items()
     }
-    deltas, changes = stage.update(inputs, state, ctx)
+    narrow = {id(x): (x, given[p]) for p, x in inputs.items() if ctx.leaves[p].live is None}
+    deltas, changes = stage.update(inputs, state, ctx.replace(narrow_inputs=narrow))
     deltas = one_tree(deltas, "The result of a transformation")
     deltas = {path: _if_live(leaf, deltas[path]) for path, leaf in ctx.leaves.items()}
-    rounded, residuals = _round(stage, deltas, residuals, ctx)
+    rounded, masters = _round(stage, deltas, masters, ctx)
 
-    changes = {"step": next_step(ctx.step)} | changes | buffers.write(state, "residual", residuals)
+    changes = {"step": next_step(ctx.step)} | changes | buffers.write(state, "master", masters)
     updates = [_final(rounded.get(path), g, tree.leaves.get(path)) for path, g in given.items()]
     return trees.unflatten(grads, updates), {**state, **conform(changes, state)}
 
@@ -135,16 +136,16 @@ def _update(
 _compiled_update = jax.jit(_update, static_argnums=0)
 
 
-class _Masters(Leaves):
-    """The parameters in full precision, each computed when a stage first asks for it."""
+class _Exact(Leaves):
+    """The parameters in full precision, each computed when a stage asks for it."""
 
-    def __init__(self, params: Leaves, residuals: Leaves) -> None:
-        self.params, self.residuals = params, residuals
+    def __init__(self, params: Leaves, masters: Leaves) -> None:
+        self.params, self.masters = params, masters
 
-    def __missing__(self, path: str) -> jax.Array:
-        param = placement.widen(self.params[path])
-        self[path] = param + self.residuals[path] if path in self.residuals else param
-        return self[path]  # type: ignore[no-any-return]
+    def __missing__(self, path: str) -> Any:
+        if path in self.masters:
+            return rounding.exact_value(self.params[path], self.masters[path])
+        return placement.widen(self.params[path])
 
 
 def _with_gradients(ctx: Context, grads: Leaves) -> dict[str, Leaf]:
@@ -160,24 +161,23 @@ def _if_live(leaf: Leaf, x: jax.Array) -> jax.Array:
     return x if leaf.live is None else jnp.where(leaf.live, x, 0)
 
 
-def _round(stage: Stage, deltas: Leaves, residuals: Leaves, ctx: Context) -> tuple[Leaves, Leaves]:
+def _round(stage: Stage, deltas: Leaves, masters: Leaves, ctx: Context) -> tuple[Leaves, Leaves]:
     """Rounds the steps of narrow parameters so that nothing is lost when the caller adds them."""
     narrow = _narrow_steps(stage, ctx)
     dithers = any(isinstance(each, Dithered) for each, _ in stage.walk(ctx))
-    if residuals.keys() & deltas.keys() or dithers:
+    if masters.keys() & deltas.keys() or dithers:
         ctx.need_params("Rounding the update of a bfloat16 or float16 parameter")
     if ctx.params is None:
         return deltas, {}
     rounded, carried = dict(deltas), {}
-    seed_now = functools.cache(lambda seed: rounding.step_seed(ctx.step, seed))
+    seeds = functools.cache(functools.partial(rounding.leaf_seeds, ctx.step))
     for path, seed in narrow.items():
         param = ctx.tree.leaves[path]
         if seed is None:
-            residual = buffers.need(residuals, path, "residual")
-            rounded[path], carried[path] = rounding.with_residual(deltas[path], param, residual)
+            master = buffers.need(masters, path, "master")
+            rounded[path], carried[path] = rounding.with_master(deltas[path], param, master)
         else:
-            leaf_seed = seed_now(seed) ^ rounding.name_hash(path)
-            rounded[path] = rounding.with_dither(deltas[path], param, leaf_seed)
+            rounded[path] = rounding.with_dither(deltas[path], param, seeds(seed)(path))
     return rounded, carried
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from gradtx.core import codecs, trees
@@ -63,7 +62,7 @@ def expand(state: State, key: str, params: Leaves) -> Leaves:
     """The arrays of one entry by path, decoded and unpacked."""
     packs, scales, values = packs_in(state), state.get(key + SCALES, {}), {}
     for path, x in _stored(state, key).items():
-        if codecs.format_of(x) == "bfloat16" or path in scales:
+        if x.dtype == jnp.bfloat16 or path in scales:
             x = codecs.decode(jnp.asarray(x), scales.get(path))
         name, slash, rest = path.partition("/")
         if name not in packs:
@@ -88,9 +87,9 @@ def contract(state: State, key: str, values: Leaves) -> State:
             if name in packs
             else values[path]
         )
-        if codecs.format_of(old):
+        if old.dtype == jnp.bfloat16 or path in scales:
             x = _placed(jnp.asarray(x, jnp.float32), old)
-            x, its_scales = codecs.encode_apart(x, codecs.format_of(old), np.uint32(0))
+            x, its_scales = codecs.store(x, old.dtype)
             scales |= {} if its_scales is None else {path: _placed(its_scales, scales[path])}
         new[path] = _placed(jnp.array(x, old.dtype), old)
     entries = {key + SCALES: scales, key + PACKED: trees.replace(state.get(key + PACKED), new)}

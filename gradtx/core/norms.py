@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,12 +43,12 @@ def quotient(x: Any, y: jax.Array, otherwise: Any = 0) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
-    """`x`, limited so that a sum of `terms` squares is finite. Infinities stay infinite."""
+    """`x`, limited so that a sum of `terms` squares is finite. An infinity becomes NaN, not a number
+    that would pass unnoticed."""
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)  # type: ignore[no-untyped-call]
-    size = jnp.abs(x)
-    return jnp.where((size > limit) & (size < jnp.inf), jnp.where(x < 0, -limit, limit), x)
+    return lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype)) + 0 * x
 
 
 def _shift(dtype: Any) -> float:
@@ -63,16 +63,19 @@ def _is_safe(total: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
     """Sums of squares of x, of x scaled down and of x scaled up, in one pass (Blue, 1978)."""
+    x = placement.widen(x)
     shift = _shift(x.dtype)
     # abs: without it XLA folds the two factors of (x * shift)² into one that overflows.
     terms = (square(x), square(jnp.abs(x * (1 / shift))), square(jnp.abs(x * shift)))
-    run = axes if x.size <= _LONGEST_RUN else axes[-1:]
-    if math.prod(x.shape[axis] for axis in run) <= _LONGEST_RUN and not placement.on_mesh(x):
-        # One loop with no temporaries. XLA would partition it with an all-gather.
-        zeros = (jnp.zeros((), terms[0].dtype),) * 3
+    if placement.on_mesh(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
+        return tuple(total(term, axes) for term in terms)
+    # One loop with no temporaries, which XLA could only partition with an all-gather.
+    zeros = (jnp.zeros((), terms[0].dtype),) * 3
+    while axes:
+        run = axes if terms[0].size <= _LONGEST_RUN else axes[-1:]
         terms = lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), run)
-        axes = axes[: len(axes) - len(run)]
-    return tuple(total(term, axes) for term in terms)
+        axes = axes[: -len(run)]
+    return terms
 
 
 def _best_root(sums: Sums) -> jax.Array:
@@ -109,7 +112,12 @@ def norm(x: jax.Array, axis: int | Sequence[int] | None = None) -> jax.Array:
     return jnp.expand_dims(_norm(x, axes), axes)
 
 
-def rms(x: jax.Array) -> jax.Array:
+def stored_norm(x: jax.Array) -> jax.Array:
+    """`norm(x)`, four times as fast on a CPU if `x` is in memory already, as a parameter is."""
+    return _global_norm([x]) if x.size > _LONGEST_RUN else norm(x)
+
+
+def rms(x: jax.Array, norm: Callable[[jax.Array], jax.Array] = norm) -> jax.Array:
     shards = math.prod(lax.axis_size(axis) for axis in placement.manual_axes(x))
     return norm(x) / math.sqrt(x.size * shards)
 
@@ -127,12 +135,12 @@ def global_norm(updates: PyTree) -> jax.Array:
 @jax.custom_jvp
 def _global_norm(leaves: list[jax.Array]) -> jax.Array:
     def careful() -> jax.Array:
-        sums = [_three_sums(x, tuple(range(x.ndim))) for x in map(placement.widen, leaves)]
+        sums = [_three_sums(x, tuple(range(x.ndim))) for x in leaves]
         return _best_root(tuple(_add_up(each) for each in zip(*sums, strict=True)))
 
     def hopeful() -> jax.Array:
-        # On a CPU three sums cost twice one dot product, and a branch costs nothing.
-        plain = _add_up([_dot_with_itself(x) for x in leaves])
+        # On a CPU three sums cost four times as much as one, and a branch costs nothing.
+        plain = _add_up([_sum_of_squares(x) for x in leaves])
         return lax.cond(_is_safe(plain), lambda: jnp.sqrt(plain), careful)  # type: ignore[no-any-return]
 
     return lax.platform_dependent(cpu=hopeful, default=careful)  # type: ignore[no-any-return]
@@ -167,7 +175,7 @@ def _joined(leaves: list[jax.Array]) -> jax.Array:
 
 
 @jax.jit
-def _dot_with_itself(x: jax.Array) -> jax.Array:
+def _sum_of_squares(x: jax.Array) -> jax.Array:
     return total(square(placement.widen(x)))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx.core.trees import PyTree
@@ -40,6 +41,15 @@ def conform(new: Any, old: Any) -> Any:
     if have.sharding.spec != want.sharding.spec and want.sharding.mesh.explicit_axes:
         new = jax.sharding.reshard(new, want.sharding)
     return new
+
+
+def settled(x: PyTree) -> Any:
+    """`x`, which on a CPU is stored first and then read, not computed again by each reader.
+
+    The CPU has no kernels with several outputs. A reader that recomputed a new state value would
+    need the old one, which then could not be overwritten in place.
+    """
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def on_mesh(x: Any) -> bool:

@@ -1,6 +1,8 @@
 """Rounding float32 to a narrower float, and updates that survive a narrow `p + u`."""
 
+import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,18 +18,21 @@ def name_hash(name: str) -> np.uint32:
 
 
 def mix(x: jax.Array) -> jax.Array:
-    """An integer hash. Its high bits are the good ones."""
+    """An integer hash: two rounds of MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
-def step_seed(step: jax.Array, seed: int) -> jax.Array:
-    return mix(mix(step.astype(jnp.uint32) + np.uint32(1)) ^ np.uint32(seed))
+def leaf_seeds(step: jax.Array, seed: int) -> Callable[[str], jax.Array]:
+    """From a leaf's path to its seed at this step."""
+    now = functools.cache(lambda: mix(mix(step.astype(jnp.uint32) + 1) ^ np.uint32(seed)))
+    return lambda path: lax.bitwise_xor(now(), name_hash(path))
 
 
-def random_bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> jax.Array:
     """32 bits per element from its index alone, so equal on every replica and under any sharding.
 
+    The high bits are the good ones. Streams of one seed share all but the last multiplication.
     Not `jax.random`: Threefry costs more than all the rest of a step.
     """
     index = jnp.broadcast_to(seed, shape)
@@ -35,7 +40,7 @@ def random_bits(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
     for axis in reversed(range(len(shape))):
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
         stride = stride * shape[axis] % 2**32
-    return mix(index)
+    return mix(index) * (stream | np.uint32(1))
 
 
 def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: Any) -> jax.Array:
@@ -53,7 +58,7 @@ def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     return _on_subnormal_grid(x, lax.reduce_precision(x, info.nexp, info.nmant), dtype, jnp.round)
 
 
-def stochastic(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+def stochastic(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
     """One of the two neighbours of `x` in `dtype`, as float32, such that the mean is `x`."""
 
     @jax.custom_jvp
@@ -66,25 +71,39 @@ def stochastic(x: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
         return _on_subnormal_grid(x, y, dtype, lambda units: jnp.floor(units + chance))
 
     rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
-    return rounded(x, random_bits(x.shape, seed))
+    return rounded(x, bits)
 
 
 @jax.jit
-def with_residual(delta: jax.Array, param: jax.Array, residual: jax.Array) -> Any:
-    """The update in the parameter's dtype, and what adding it will fail to add."""
+def exact_value(param: jax.Array, master: jax.Array) -> jax.Array:
+    """The float32 master copy, except where the caller has changed the parameter since."""
     start = placement.widen(param)
-    wanted = residual + delta
-    update = nearest(wanted, param.dtype)
-    landed = nearest(start + update, param.dtype)
-    # A step of zero, as from a guard, must not release what the residual holds.
-    idle = delta == 0
-    update = jnp.where(idle, 0, update).astype(param.dtype)
-    return update, jnp.where(idle, residual, wanted - (landed - start))
+    return jnp.where(nearest(master, param.dtype) == start, master, start)
+
+
+@jax.jit
+def with_master(delta: jax.Array, param: jax.Array, master: jax.Array) -> Any:
+    """The update that takes the parameter to the rounding of its next master copy, and that copy.
+
+    The master copy is the parameter plus its residual. Storing the residual itself would make
+    each of the two depend on the old value of the other, and XLA would copy one of them.
+    """
+    start = placement.widen(param)
+
+    def update_to(target: jax.Array) -> jax.Array:
+        return nearest(nearest(target, param.dtype) - start, param.dtype)
+
+    target = exact_value(param, master) + delta
+    # A step much larger than the parameter cannot be narrow and exact. Follow where it lands.
+    landed = nearest(start + update_to(target), param.dtype)
+    target = jnp.where(landed == nearest(target, param.dtype), target, landed)
+    target = placement.settled(placement.conform(target, master))
+    return update_to(target).astype(param.dtype), target
 
 
 @jax.jit
 def with_dither(delta: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Array:
     """The update in the parameter's dtype that lands on a stochastic rounding of the target."""
     start = placement.widen(param)
-    target = stochastic(start + delta, param.dtype, seed)
+    target = stochastic(start + delta, param.dtype, random_bits(param.shape, seed))
     return nearest(target - start, param.dtype).astype(param.dtype)

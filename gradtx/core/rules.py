@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core import buffers, codecs, placement, rounding
+from gradtx.core import buffers, codecs, gates, placement, rounding
 from gradtx.core.pair import piece
 from gradtx.core.stage import (
     Context,
@@ -122,10 +122,8 @@ class Rule(Stage):
                 values[path] = jnp.array(params[path], leaf.dtype)
             else:
                 x = placement.filled(params[path], initial)
-                storage = codecs.format_for(ctx.storage, x, leaf.members != (path,))
-                values[path], its_scales = (
-                    codecs.encode_apart(x, storage, np.uint32(0)) if storage else (x, None)
-                )
+                dtype = codecs.dtype_for(ctx.storage, x, leaf.members != (path,))
+                values[path], its_scales = codecs.store(x, dtype)
                 scales |= {} if its_scales is None else {path: its_scales}
         if callable(initial):
             return buffers.by_path(ctx, key, values)
@@ -143,7 +141,7 @@ class Rule(Stage):
         scalars = {}
         for start in sorted({leaf.start for leaf in ctx.leaves.values()}):
             scalars[start] = traced | self._tick(start, values, state, changes, ctx)
-        step_seed = functools.cache(lambda: rounding.step_seed(ctx.step, 0))
+        leaf_seed = rounding.leaf_seeds(ctx.step, 0)
 
         # Compiled apart, the rule is traced once per shape, not once per leaf.
         run = jax.jit(functools.partial(self._one_leaf, numbers), static_argnums=(0, 1))
@@ -155,7 +153,7 @@ class Rule(Stage):
                 ids = np.array([rounding.name_hash(member) for member in leaf.members])
                 special["leaf_id"] = ids if leaf.stacked else ids[0]
             seeds = [
-                step_seed() ^ rounding.name_hash(f"{key}/{path}") if _is_coded(slot) else None
+                (leaf_seed(path), rounding.name_hash(key)) if _is_coded(slot) else None
                 for key, slot in zip(keys, slots, strict=True)
             ]
             result[path], written[path] = run(
@@ -164,15 +162,18 @@ class Rule(Stage):
                 ([each[path] for each in inputs], slots, special, seeds),
                 scalars[leaf.start],
                 leaf.live,
+                ctx.go,
             )
 
         for index, (key, initial) in enumerate(zip(keys, self.initial.values(), strict=True)):
             new = {path: slots[index].values for path, slots in written.items()}
             scales = {path: slots[index].scales for path, slots in written.items()}
-            is_by_path = callable(initial)
-            changes |= (
-                {key: state[key] | new} if is_by_path else buffers.write(state, key, new, scales)
-            )
+            if callable(initial):
+                entries = {key: state[key] | new}
+            else:
+                entries = buffers.write(state, key, new, scales)
+            ctx.held.update(entries)
+            changes |= entries
         return (Record({**updates, self.into: result}) if self.into else result), changes
 
     def _inputs(self, updates: Any) -> list[dict[str, Any]]:
@@ -200,7 +201,14 @@ class Rule(Stage):
         return keywords
 
     def _one_leaf(
-        self, numbers: Any, leaf: Leaf, setting: Hashable, arrays: Any, scalars: Any, live: Any
+        self,
+        numbers: Any,
+        leaf: Leaf,
+        setting: Hashable,
+        arrays: Any,
+        scalars: Any,
+        live: Any,
+        go: Any,
     ) -> tuple[jax.Array, list[_Slot]]:
         inputs, slots, special, seeds = arrays
         keywords = numbers | {"setting": setting} | jax.tree.map(_like(leaf.dtype), scalars)
@@ -225,12 +233,14 @@ class Rule(Stage):
             is_update = x is update
             if live is not None:
                 x = jax.tree.map(functools.partial(_where_live, live), x, before)
-            if seed is None:
-                written.append(_Slot(x))
-                continue
-            written.append(_Slot(*codecs.encode(x, codecs.format_of(slot.values), seed)))
-            if is_update:  # reading back what was stored spares XLA a float32 temporary
-                update = codecs.decode(*written[-1])
+            stored = (
+                _Slot(x) if seed is None else _Slot(*codecs.encode(x, slot.values.dtype, *seed))
+            )
+            stored = gates.hold(go, stored, slot)
+            if is_update and (seed is not None or go is not None):
+                stored = placement.settled(stored)
+                update = codecs.decode(*stored)
+            written.append(stored)
         return (update if live is None else _where_live(live, update, 0)), written
 
     def _checked(self, outputs: Any, first_input: jax.Array, old: list[Any]) -> Any:
@@ -245,7 +255,7 @@ class Rule(Stage):
 
 
 def _is_coded(slot: _Slot) -> bool:
-    return hasattr(slot.values, "dtype") and codecs.format_of(slot.values) is not None
+    return hasattr(slot.values, "dtype") and codecs.is_coded(slot.values)
 
 
 def _like(dtype: Any) -> Callable[[jax.Array], jax.Array]:

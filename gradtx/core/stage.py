@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gradtx.core import placement, selectors, trees
 from gradtx.core.calls import Call
 from gradtx.core.checks import MAX_STEP
+from gradtx.core.norms import global_norm
 from gradtx.core.trees import Leaves, PyTree
 
 State: TypeAlias = dict[str, Any]
@@ -101,6 +102,9 @@ class Context:
     clock: str = "step"  # the state entry that `step` was read from
     key: Callable[[str], str] = str  # from a stage's name for an entry to its key in the state
     storage: str | None = None
+    narrow_inputs: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # (wide, as given)
+    go: Any = None  # whether the gates around this stage let the step happen; None for no gate
+    held: set[str] = dataclasses.field(default_factory=set)  # entries that obey `go` already
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)
@@ -117,6 +121,11 @@ class Context:
 
     def scalar(self, value: Any) -> jax.Array:
         return jnp.array(value, self.dtype)
+
+    def norm(self, updates: Leaves) -> jax.Array:
+        """The global norm. A gradient that is still as it came is measured in its own dtype,
+        or XLA would store a float32 copy of it."""
+        return global_norm([self.narrow_inputs.get(id(x), (x, x))[1] for x in updates.values()])
 
     def need_params(self, who: object) -> Leaves:
         if self.params is None:
@@ -235,19 +244,3 @@ def next_step(step: jax.Array) -> jax.Array:
 def conform(changes: State, state: State) -> State:
     """`changes` with the dtypes and shardings that `init` fixed."""
     return {key: jax.tree.map(placement.conform, new, state[key]) for key, new in changes.items()}
-
-
-_where = jax.jit(lambda condition, x, y: jnp.where(condition, x, jnp.asarray(y, x.dtype)))
-
-
-def gate(go: jax.Array, updates: Any, changes: State, state: State, ctx: Context) -> Any:
-    """A stage's result if `go`, else no update, no change and no step.
-
-    `where`, not `cond`: XLA copies the whole state into and out of a branch.
-    """
-    changes = conform({ctx.clock: next_step(ctx.step)} | changes, state)
-    before = {key: state[key] for key in changes}
-    return (
-        jax.tree.map(lambda u: _where(go, u, 0), updates),
-        jax.tree.map(lambda new, old: _where(go, new, old), changes, before),
-    )

@@ -39,9 +39,7 @@ def _fill(new: State, found: dict[str, Leaves], params: PyTree) -> tuple[State, 
         values = layouts.expand(new, key, leaves)
         for path, fresh in values.items():
             if path not in found[key]:
-                lacking |= (
-                    set() if key == "residual" else set(trees.ancestors(path)) & leaves.keys()
-                )
+                lacking |= set() if key == "master" else set(trees.ancestors(path)) & leaves.keys()
             elif jnp.shape(found[key][path]) != fresh.shape:
                 raise ValueError(
                     f"The old state's {key!r} has shape {jnp.shape(found[key][path])} at {path!r}, "

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.checks import Limit, NonNegative
-from gradtx.core.norms import global_norm, norm, rms
+from gradtx.core.norms import norm, rms
 from gradtx.core.pair import piece
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Context, Stage, State, Trait
@@ -40,7 +40,7 @@ class GlobalClip(Rescale):
         return {self.key(ctx, "grad_norm"): ctx.scalar(0)}
 
     def factor(self, updates: Leaves, state: State, ctx: Context) -> tuple[Array, State]:
-        size = global_norm(updates)
+        size = ctx.norm(updates)
         return shrinkage(size, ctx.value(self.max_norm)), {self.key(ctx, "grad_norm"): size}
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from gradtx.core import placement
 from gradtx.core.checks import Count, Decay, NonNegative, Steps
-from gradtx.core.norms import bounded, norm, quotient, root, square
+from gradtx.core.norms import bounded, quotient, root, square, stored_norm
 from gradtx.core.pair import piece
 from gradtx.core.rules import Rule, counter
 from gradtx.core.stage import Stage
@@ -19,6 +19,13 @@ from gradtx.transforms.moments import Pair, average, over_root
 def _zeros(param: Array, *summed: int) -> Array:
     shape = [n for axis, n in enumerate(param.shape) if axis not in summed]
     return jnp.zeros(shape, placement.real(param.dtype))
+
+
+def _mean_square(g: Array, axis: int) -> Array:
+    """Limited as if g were `bounded`. As a product, since XLA would store a shared g * g."""
+    rest = tuple(other for other in range(g.ndim) if other != axis)
+    sums = lax.dot_general(g, g.conj(), (((axis,), (axis,)), (rest, rest)), lax.Precision.HIGHEST)
+    return jnp.minimum(sums.real / g.shape[axis], jnp.finfo(g.dtype).max / 2**32)  # type: ignore[no-untyped-call]
 
 
 @piece
@@ -48,16 +55,19 @@ def scale_by_factored_rms(
         return {"decay": 1 - (jnp.maximum(count - step_offset, 0).astype(float) + 1) ** -decay_rate}
 
     def rule(g: Array, v: dict[str, Array], *, decay: Array, epsilon: Any) -> tuple[Array, Any]:
-        g = bounded(g, 2**32)
         if "full" in v:
+            g = bounded(g)
             full = average(v["full"], square(g) + epsilon, decay)
             return quotient(g, root(full)), {"full": full}
         long, short = longest_axes(g)
-        rows = average(v["rows"], jnp.mean(square(g), long) + epsilon, decay)
-        columns = average(v["columns"], jnp.mean(square(g), short) + epsilon, decay)
+        rows = average(v["rows"], _mean_square(g, long) + epsilon, decay)
+        columns = average(v["columns"], _mean_square(g, short) + epsilon, decay)
         by_row, by_column = jnp.expand_dims(rows, long), jnp.expand_dims(columns, short)
         row_factor = quotient(root(jnp.mean(by_row, short, keepdims=True)), root(by_row))
-        return g * row_factor * quotient(1, root(by_column)), {"rows": rows, "columns": columns}
+        return bounded(g, 2**32) * row_factor * quotient(1, root(by_column)), {
+            "rows": rows,
+            "columns": columns,
+        }
 
     values = {"decay_rate": decay_rate, "epsilon": epsilon}
     return Rule(
@@ -91,9 +101,10 @@ def scale_by_average_norm(decay: Decay, eps: NonNegative, eps_root: NonNegative)
     """NovoGrad's g / (√v + eps), where v is one moving average of ‖g‖² for each leaf."""
 
     def rule(g: Array, v: Array, count: Array, decay: Any, eps: Any, eps_root: Any) -> Pair:
-        g = bounded(g, 2**32)
-        v = jnp.where(count == 0, square(norm(g)), average(v, square(norm(g)), decay))
-        return g * over_root(jnp.ones_like(v), v, eps, eps_root), v
+        length = stored_norm(g)
+        size = bounded(length)
+        v = jnp.where(count == 0, square(size), average(v, square(size), decay))
+        return g * (quotient(size, length) * over_root(jnp.ones_like(v), v, eps, eps_root)), v
 
     initial = {"squared_norm": lambda p: _zeros(p, *range(p.ndim))}
     return Rule(rule, initial, {"decay": decay, "eps": eps, "eps_root": eps_root})

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import Decay, Factor, Fraction, NonNegative, is_concrete
+from gradtx.core.checks import Decay, Factor, Fraction, NonNegative, is_concrete, is_zero
 from gradtx.core.norms import quotient, root, square
 from gradtx.core.pair import piece
 from gradtx.core.rules import Clock, Rule
@@ -17,9 +17,15 @@ Pair = tuple[Array, Array]
 _LOG_OF_ZERO = -1000.0  # finite, and its exponential is 0 even in float64
 
 
+def plus(x: Array, offset: Any) -> Array:
+    return x if is_zero(offset) else x + offset
+
+
 def average(old: Array, new: Array, decay: Any) -> Array:
-    # Both weights come from 1 - decay. Rounded apart, 0.9999999 and 1e-7 would not add up to 1.
-    return old - (1 - decay) * old + (1 - decay) * new
+    if is_concrete(decay) and decay <= 0.9999:
+        return decay * old + (1 - decay) * new  # type: ignore[no-any-return]
+    # Rounded to float32 apart, 0.9999999 and 1e-7 would not add up to 1.
+    return old - (1 - decay) * old + (1 - decay) * new  # type: ignore[no-any-return]
 
 
 @piece
@@ -61,7 +67,7 @@ def second_moment(decay: Decay, initial_value: Factor = 0.0, offset: NonNegative
     """The moving average v ← decay · v + (1 - decay) · |g|² + offset."""
 
     def rule(g: Array, v: Array, decay: Any, offset: Any) -> Pair:
-        v = average(v.real, square(g), decay) + offset
+        v = plus(average(v.real, square(g), decay), offset)
         return v, v
 
     values = {"decay": decay, "offset": offset}
@@ -149,7 +155,7 @@ def nesterov_correction(decay: Decay) -> Stage:
 
 def over_root(m: Array, v: Array, eps: Any, eps_root: Any = 0.0) -> Array:
     """m / (√(v + eps_root) + eps), and 0 where that is 0 / 0."""
-    denominator = root(v + eps_root) + eps
+    denominator = plus(root(plus(v, eps_root)), eps)
     cannot_vanish = is_concrete(eps, eps_root) and eps + eps_root > 1e-37
     return m / denominator if cannot_vanish else quotient(m, denominator)
 

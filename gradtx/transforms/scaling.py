@@ -9,7 +9,7 @@ from jax import Array
 
 from gradtx.core.checks import Finite, NonNegative, Positive, Schedule, checked, is_zero
 from gradtx.core.combinators import chain, identity, masked
-from gradtx.core.norms import norm, quotient, rms
+from gradtx.core.norms import norm, quotient, rms, stored_norm
 from gradtx.core.pair import GradientTransformation, composition, piece
 from gradtx.core.rules import Rule
 from gradtx.core.selectors import Selector
@@ -110,7 +110,7 @@ def scale_by_trust_ratio(
     """
 
     def rule(u: Array, param: Array, min_norm: Any, coefficient: Any, eps: Any) -> Array:
-        weight, step = (jnp.maximum(norm(x), min_norm) for x in (param, u))
+        weight, step = jnp.maximum(stored_norm(param), min_norm), jnp.maximum(norm(u), min_norm)
         ratio = quotient(coefficient * weight, step + eps)
         return u * jnp.where((weight == 0) | (step == 0), 1, ratio)
 
@@ -123,7 +123,7 @@ def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> Stage:
     """Scales each leaf's update by the root mean square of its parameter, at least `min_scale`."""
 
     def rule(u: Array, param: Array, min_scale: Any) -> Array:
-        return u * jnp.maximum(rms(param), min_scale)
+        return u * jnp.maximum(rms(param, stored_norm), min_scale)
 
     return Rule(rule, {}, {"min_scale": min_scale}, traits=Trait.SHAPED)
 

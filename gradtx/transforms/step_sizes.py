@@ -17,7 +17,7 @@ from gradtx.core.checks import (
     Positive,
     Steps,
 )
-from gradtx.core.norms import bounded, dot, global_norm, quotient, total
+from gradtx.core.norms import bounded, dot, quotient, total
 from gradtx.core.pair import piece, stage_of
 from gradtx.core.rules import Copy, Rule
 from gradtx.core.stage import Context, Record, Stage, State, one_tree
@@ -36,7 +36,7 @@ class Polyak(Rescale):
     def factor(self, updates: Leaves, state: State, ctx: Context) -> tuple[Array, State]:
         f_min, most, eps = map(ctx.value, self.settings.values())
         gap = jnp.maximum(ctx.scalar(ctx.need_extra("value", self)) - f_min, self.floor)
-        size = jnp.hypot(global_norm(updates), eps**0.5)
+        size = jnp.hypot(ctx.norm(updates), eps**0.5)
         return jnp.minimum(quotient(quotient(gap, size), size), most), {}
 
 

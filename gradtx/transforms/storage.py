@@ -26,7 +26,7 @@ def compress(tx: GradientTransformation, storage: Any) -> Stage:
     """Stores the buffers of `tx` as "bfloat16" or "int8". Arithmetic stays in float32.
 
     It covers every float32 buffer that has its parameter's shape, except copies of the
-    parameters and `accumulate`'s sum. "int8" leaves buffers of up to 4,096 elements alone.
+    parameters and `accumulate`'s mean. "int8" leaves buffers of up to 4,096 elements alone.
 
     >>> state = gradtx.compress(gradtx.adam(1e-3), "int8").init(jnp.ones((128, 128)))
     >>> state["m/momentum"].dtype
@@ -53,11 +53,11 @@ def stored_as(dtype: Any, tx: GradientTransformation) -> GradientTransformation:
 
 @piece
 def stochastic_rounding(tx: GradientTransformation, seed: Seed = 0) -> Stage:
-    """Trains bfloat16 and float16 parameters without the 4-byte residual.
+    """Trains bfloat16 and float16 parameters without the float32 master copy.
 
     Each parameter lands on one of the two values next to its exact target, at random and without
     bias. The randomness is a hash of seed, step, path and index, so all replicas agree.
 
-    >>> gradtx.stochastic_rounding(gradtx.sgd(0.1)).init(jnp.ones(3, "bfloat16"))["residual"]
+    >>> gradtx.stochastic_rounding(gradtx.sgd(0.1)).init(jnp.ones(3, "bfloat16"))["master"]
     """
     return Dithered(stage_of(tx), seed)

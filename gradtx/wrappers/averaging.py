@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core import layouts, placement, trees
+from gradtx.core import layouts, placement, rounding, trees
 from gradtx.core.checks import Count, Decay, Fraction, NonNegative, Range
 from gradtx.core.combinators import Chain
 from gradtx.core.norms import quotient
@@ -105,9 +105,10 @@ def eval_params(state: State, params: PyTree) -> PyTree:
         for key in (key for key in state if key.rpartition("/")[2] == kind):
             values = layouts.expand(state, key, leaves)
             if kind == "iterate":
-                b1, residual = state[f"{key}_weights"]["b1"], trees.present(state["residual"])
+                b1, masters = state[f"{key}_weights"]["b1"], trees.present(state["master"])
                 for path, z in values.items():
-                    y = placement.widen(leaves[path]) + residual.get(path, 0)
+                    y = leaves[path]
+                    y = rounding.exact_value(y, masters[path]) if path in masters else y
                     values[path] = z + (y - z) / b1
             chosen |= {path: placement.conform(x, leaves[path]) for path, x in values.items()}
     return trees.replace(params, chosen)

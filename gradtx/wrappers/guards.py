@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core import gates
 from gradtx.core.checks import Count, Divisor, Range
-from gradtx.core.norms import global_norm
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.stage import Context, Stage, State, Trait, gate, next_step, one_tree
+from gradtx.core.stage import Context, Stage, State, Trait, next_step, one_tree
 from gradtx.transforms.rescale import times
 
 Ratio = Annotated[
@@ -26,13 +26,18 @@ class Guard(Stage):
 
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
         # The norm is finite only if every element is, and XLA shares it with a clip that follows.
-        return self.guarded(jnp.isfinite(global_norm(updates)), updates, state, ctx)
+        return self.guarded(jnp.isfinite(ctx.norm(one_tree(updates, self))), updates, state, ctx)
 
     def guarded(self, ok: Array, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        result, changes = Stage.update(self, updates, state, ctx)
-        # A loss scale further in has to learn of the overflow, or it would never come down.
-        exempt = {key: x for key, x in changes.items() if key.endswith(_LOSS_SCALE)}
-        result, changes = gate(ok, result, changes, state, ctx)
+        exempt: State = {}
+
+        def step(ctx: Context) -> tuple[Any, State]:
+            result, changes = Stage.update(self, updates, state, ctx)
+            # A loss scale further in has to learn of the overflow, or it would never come down.
+            exempt.update({key: x for key, x in changes.items() if key.endswith(_LOSS_SCALE)})
+            return result, changes
+
+        result, changes = gates.only_if(ok, gates.counted(step), state, ctx)
         key = self.key(ctx, "skipped_steps")
         return result, changes | exempt | {key: jnp.where(ok, state[key], next_step(state[key]))}
 
@@ -67,7 +72,7 @@ class LossScale(Guard):
         keys = [self.key(ctx, name) for name in _LOSS_SCALE]
         scale, streak = (jnp.asarray(state[key]) for key in keys)
         unscaled = {path: times(g, 1 / scale) for path, g in one_tree(updates, self).items()}
-        ok = jnp.isfinite(global_norm(unscaled))
+        ok = jnp.isfinite(ctx.norm(updates))
         result, changes = self.guarded(ok, unscaled, state, ctx)
         grows = ok & (streak + 1 >= self.period)
         grown = jnp.where(grows, jnp.minimum(scale * self.factor, 2.0**100), scale)
