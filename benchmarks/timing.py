@@ -35,7 +35,7 @@ def timed(function, *args):
 
 
 def race(*runs, rounds=9, multiple=1):
-    """The median seconds per step of each run. One sample is 30 ms of steps, or `multiple` steps."""
+    """The median seconds per step of each run. A sample is 30 ms of steps, `multiple` at least."""
     for run in runs:
         run(2 * multiple)
     estimates = [timed(run, multiple)[0] for run in runs]

@@ -1,5 +1,6 @@
 """Composable gradient transformations for JAX."""
 
+from gradtx import plots
 from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import along, chain, fork, identity, masked, named
 from gradtx.core.norms import global_norm
@@ -19,7 +20,9 @@ from gradtx.optimizers.adam_variants import (
 )
 from gradtx.optimizers.classic import adagrad, adam, adamw, amsgrad, nadam, nadamw, rmsprop, sgd
 from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+from gradtx.optimizers.matrix import dion3, muon, shampoo, soap
 from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimistic_gradient_descent
+from gradtx.optimizers.quasi_newton import lbfgs
 from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
 from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
 from gradtx.schedules import (
@@ -45,6 +48,12 @@ from gradtx.schedules import (
 from gradtx.state.description import describe
 from gradtx.state.metrics import metrics
 from gradtx.state.transfer import carry_over, from_optax, to_optax
+from gradtx.training.batching import batches
+from gradtx.training.diagnostics import find_spikes, gradient_noise
+from gradtx.training.experiments import compare, sweep
+from gradtx.training.fitting import fit, minimize
+from gradtx.training.rate_finder import find_learning_rate
+from gradtx.training.runs import Run
 from gradtx.transforms.adaptive import ema, scale_by_adam, scale_by_rms, scale_by_rss
 from gradtx.transforms.clipping import (
     adaptive_grad_clip,
@@ -53,6 +62,10 @@ from gradtx.transforms.clipping import (
     clip_by_global_norm,
 )
 from gradtx.transforms.factored import scale_by_factored_rms
+from gradtx.transforms.line_search import value_and_grad_from_state
+from gradtx.transforms.matrix.kronecker import in_eigenbasis, scale_by_shampoo
+from gradtx.transforms.matrix.orthogonal import orthogonalize
+from gradtx.transforms.matrix.rows import normalize_rows
 from gradtx.transforms.moments import (
     bias_correction,
     difference,
@@ -137,6 +150,10 @@ __all__ = [
     "project_onto_box",
     "project_onto_ball",
     "reduce_on_plateau",
+    "orthogonalize",
+    "normalize_rows",
+    "in_eigenbasis",
+    "scale_by_shampoo",
     # Optimizers
     "sgd",
     "adagrad",
@@ -171,6 +188,12 @@ __all__ = [
     "noisy_sgd",
     "optimistic_gradient_descent",
     "optimistic_adam_v2",
+    "muon",
+    "dion3",
+    "soap",
+    "shampoo",
+    "lbfgs",
+    "value_and_grad_from_state",
     # Wrappers
     "partition",
     "freeze",
@@ -212,4 +235,15 @@ __all__ = [
     "carry_over",
     "from_optax",
     "to_optax",
+    # Training
+    "batches",
+    "fit",
+    "minimize",
+    "Run",
+    "compare",
+    "sweep",
+    "find_learning_rate",
+    "find_spikes",
+    "gradient_noise",
+    "plots",
 ]

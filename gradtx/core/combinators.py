@@ -1,33 +1,48 @@
 """Putting transformations together: in series, side by side, on some leaves, under a name."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from gradtx.core import gates
 from gradtx.core.calls import bracket
+from gradtx.core.fusion import fused
 from gradtx.core.norms import bounded
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.selectors import Selector
-from gradtx.core.stage import Context, Record, Stage, State, Trait, one_tree, with_branches
+from gradtx.core.stage import Context, Marker, Record, Stage, State, Trait, one_tree, with_branches
 
 
 class Chain(Stage):
+    is_leafwise = True
+
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
         changes: State = {}
-        for index, child in enumerate(self.children):
-            step, its_ctx = (
-                functools.partial(child.update, updates, state),
-                self.context(index, ctx),
-            )
+        for step in self._steps(ctx):
+            run = functools.partial(step, updates, state)
             if ctx.clock in changes:  # an earlier stage may have held this step back
-                updates, more = gates.only_if(changes[ctx.clock] > ctx.step, step, state, its_ctx)
+                updates, more = gates.only_if(changes[ctx.clock] > ctx.step, run, state, ctx)
             else:
-                updates, more = step(its_ctx)
+                updates, more = run(ctx)
             changes |= more
         return updates, changes
+
+    def _steps(self, ctx: Context) -> Iterator[Callable[..., tuple[Any, State]]]:
+        def fuses(index: int) -> bool:
+            return self.children[index].is_leafwise and ctx.run_rule is None
+
+        for together, indices in itertools.groupby(range(len(self.children)), fuses):
+            if together:
+                yield functools.partial(self._run_together, list(indices))
+            else:
+                yield from (functools.partial(self.run, index) for index in indices)
+
+    def _run_together(self, indices: list[int], updates: Any, state: State, ctx: Context) -> Any:
+        stretch = [(self.children[index], self.context(index, ctx)) for index in indices]
+        return fused(stretch, updates, state, ctx)
 
     def _links(self) -> Iterator[Stage]:
         for child in self.children:
@@ -76,6 +91,8 @@ def _check_decay_order(stage: Stage) -> None:
 
 
 class Fork(Stage):
+    is_leafwise = True
+
     def __init__(self, branches: dict[str, GradientTransformation], *, splits: bool) -> None:
         if not branches:
             raise ValueError("Name at least one branch, as in fork(m=momentum(0.9)).")
@@ -93,8 +110,8 @@ class Fork(Stage):
         else:
             record = Record(with_branches(updates, self.branches, self))
         changes: State = {}
-        for index, (name, child) in enumerate(zip(self.branches, self.children, strict=True)):
-            result, more = child.update(record[name], state, self.context(index, ctx))
+        for index, name in enumerate(self.branches):
+            result, more = self.run(index, record[name], state, ctx)
             record[name] = one_tree(result, f"The end of branch {name!r}")
             changes |= more
         return record, changes
@@ -136,7 +153,7 @@ def _refuse_gates(stage: Stage, place: str) -> None:
         )
 
 
-class Masked(Stage):
+class Masked(Marker):
     def __init__(self, inner: Stage, mask: Selector) -> None:
         super().__init__(inner)
         self.mask = mask
@@ -174,7 +191,7 @@ def named(name: str, tx: GradientTransformation) -> Stage:
     >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
     ['master', 'slow/trace', 'step']
     """
-    return Stage(stage_of(tx), prefixes=[f"{name}/"])
+    return Marker(stage_of(tx), prefixes=[f"{name}/"])
 
 
 @piece

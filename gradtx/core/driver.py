@@ -13,6 +13,7 @@ from gradtx.core.stage import (
     Context,
     Entries,
     Leaf,
+    Marker,
     Stage,
     State,
     Trait,
@@ -26,7 +27,7 @@ from gradtx.core.trees import Leaves, PyTree
 ALL_EXTRAS = "*"
 
 
-class Dithered(Stage):
+class Dithered(Marker):
     """Marks the parameters under it for stochastic rounding in place of a master copy."""
 
     def __init__(self, inner: Stage, seed: int) -> None:
@@ -119,7 +120,7 @@ def _update(
         ctx = ctx.replace(params=_Exact(tree.leaves, masters))
 
     inputs = {
-        path: _if_live(leaf, jnp.asarray(given[path], leaf.dtype))
+        path: _if_live(leaf, placement.cast(given[path], leaf.dtype))
         for path, leaf in ctx.leaves.items()
     }
     narrow = {id(x): (x, given[p]) for p, x in inputs.items() if ctx.leaves[p].live is None}

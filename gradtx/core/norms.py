@@ -43,8 +43,10 @@ def quotient(x: Any, y: jax.Array, otherwise: Any = 0) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
-    """`x`, limited so that a sum of `terms` squares is finite. An infinity becomes NaN, not a number
-    that would pass unnoticed."""
+    """`x`, limited so that a sum of `terms` squares is finite.
+
+    An infinity becomes NaN, not a number that would pass unnoticed.
+    """
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)  # type: ignore[no-untyped-call]
@@ -176,7 +178,8 @@ def _joined(leaves: list[jax.Array]) -> jax.Array:
 
 @jax.jit
 def _sum_of_squares(x: jax.Array) -> jax.Array:
-    return total(square(placement.widen(x)))
+    # The barrier keeps the cast apart from the step's own, which XLA would otherwise store.
+    return total(square(placement.widen(placement.settled(x) if x.dtype.itemsize < 4 else x)))
 
 
 def _add_up(scalars: Sequence[jax.Array]) -> jax.Array:

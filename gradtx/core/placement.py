@@ -21,7 +21,13 @@ def real(dtype: Any) -> Any:
 
 
 def widen(x: Any) -> jax.Array:
-    return jnp.asarray(x, wide(jax.typeof(x).dtype))
+    return cast(x, wide(jax.typeof(x).dtype))
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    # Not jnp.asarray alone: it is slow enough to show in the tracing of a thousand leaves.
+    is_ready = isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type
+    return x if is_ready else jnp.asarray(x, dtype)  # type: ignore[no-any-return]
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""Lifts a rule for one array to trees: buffers, dtypes, schedules, storage and sharding."""
+"""Stages made from a rule for one array."""
 
 import enum
 import functools
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from gradtx.core import buffers, codecs, gates, placement, rounding
+from gradtx.core import buffers, codecs, placement
+from gradtx.core.fusion import fused
+from gradtx.core.lifting import Job
 from gradtx.core.pair import piece
 from gradtx.core.stage import (
     Context,
-    Leaf,
     Record,
     Stage,
     State,
@@ -50,15 +50,10 @@ def counter(name: str, keywords: Callable[..., dict[str, Any]]) -> Clock:
     )
 
 
-class _Slot(NamedTuple):
-    """One leaf's part of one buffer."""
-
-    values: Any
-    scales: jax.Array | None = None
-
-
 class Rule(Stage):
     """`function`, leaf by leaf. `leafwise` describes the calling convention."""
+
+    is_leafwise = True
 
     def __init__(
         self,
@@ -85,10 +80,10 @@ class Rule(Stage):
         positional = (name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD)
         plain = [name for name in positional if name not in _SPECIAL | set(self.hyperparameters)]
         self.fields = plain[: len(plain) - len(self.initial)] if joins else None
-        self.rate = ["learning_rate"] if "learning_rate" in self.hyperparameters else []
+        self.reported = ["learning_rate"] if "learning_rate" in self.hyperparameters else []
         if by_axis or any(map(callable, self.initial.values())):
             traits |= Trait.SHAPED
-        entries = [*self.initial, *self.rate, *([clock.name] if clock else [])]
+        entries = [*self.initial, *self.reported, *([clock.name] if clock else [])]
         super().__init__(entries=entries, traits=traits)
 
     def setting(self, path: str, ctx: Context) -> Hashable:
@@ -100,7 +95,7 @@ class Rule(Stage):
 
     def init(self, ctx: Context) -> State:
         state = {
-            self.key(ctx, n): ctx.scalar(ctx.value(self.hyperparameters[n])) for n in self.rate
+            self.key(ctx, n): ctx.scalar(ctx.value(self.hyperparameters[n])) for n in self.reported
         }
         if self.clock:
             for start in {0, *(leaf.start for leaf in ctx.leaves.values())}:
@@ -129,142 +124,17 @@ class Rule(Stage):
             return buffers.by_path(ctx, key, values)
         return buffers.mirrored(ctx, key, values, scales)
 
+    def job(self, state: State, ctx: Context) -> Job:
+        return Job(self, state, ctx)
+
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        inputs = self._inputs(updates)
-        params = ctx.need_params(self) if "param" in self.wants else None
-        values = {name: ctx.value(value) for name, value in self.hyperparameters.items()}
-        changes = {self.key(ctx, name): values[name] for name in self.rate}
-        keys = [self.key(ctx, name) for name in self.initial]
-        stored = [self._read(name, state, ctx) for name in self.initial]
-        numbers = {name: x for name, x in values.items() if not isinstance(x, jax.Array)}
-        traced = {name: x for name, x in values.items() if name not in numbers}
-        scalars = {}
-        for start in sorted({leaf.start for leaf in ctx.leaves.values()}):
-            scalars[start] = traced | self._tick(start, values, state, changes, ctx)
-        leaf_seed = rounding.leaf_seeds(ctx.step, 0)
-
-        # Compiled apart, the rule is traced once per shape, not once per leaf.
-        run = jax.jit(functools.partial(self._one_leaf, numbers), static_argnums=(0, 1))
-        result, written = {}, {}
-        for path, leaf in ctx.leaves.items():
-            slots = [each[path] for each in stored]
-            special = {} if params is None else {"param": params[path]}
-            if "leaf_id" in self.wants:
-                ids = np.array([rounding.name_hash(member) for member in leaf.members])
-                special["leaf_id"] = ids if leaf.stacked else ids[0]
-            seeds = [
-                (leaf_seed(path), rounding.name_hash(key)) if _is_coded(slot) else None
-                for key, slot in zip(keys, slots, strict=True)
-            ]
-            result[path], written[path] = run(
-                Leaf(leaf.shape, leaf.dtype, (), leaf.stacked),
-                self.setting(leaf.members[0], ctx),
-                ([each[path] for each in inputs], slots, special, seeds),
-                scalars[leaf.start],
-                leaf.live,
-                ctx.go,
-            )
-
-        for index, (key, initial) in enumerate(zip(keys, self.initial.values(), strict=True)):
-            new = {path: slots[index].values for path, slots in written.items()}
-            scales = {path: slots[index].scales for path, slots in written.items()}
-            if callable(initial):
-                entries = {key: state[key] | new}
-            else:
-                entries = buffers.write(state, key, new, scales)
-            ctx.held.update(entries)
-            changes |= entries
-        return (Record({**updates, self.into: result}) if self.into else result), changes
-
-    def _inputs(self, updates: Any) -> list[dict[str, Any]]:
+        if ctx.run_rule is None:
+            return fused([(self, ctx)], updates, state, ctx)
         if self.fields is None:
-            return [one_tree(updates, self)]
-        return [with_branches(updates, self.fields, self)[name] for name in self.fields]
-
-    def _read(self, name: str, state: State, ctx: Context) -> dict[str, _Slot]:
-        key = self.key(ctx, name)
-        if callable(self.initial[name]):
-            return {path: _Slot(buffers.need(state[key], path, key)) for path in ctx.leaves}
-        values, scales = buffers.read(state, key, ctx), state.get(key + buffers.SCALES, {})
-        return {path: _Slot(values[path], scales.get(path)) for path in ctx.leaves}
-
-    def _tick(self, start: int, values: Any, state: State, changes: State, ctx: Context) -> Any:
-        if self.clock is None:
-            return {}
-        key = self.clock_key(ctx, start)
-        ticked, keywords = self.clock.tick(jax.tree.map(jnp.asarray, state[key]), **values)
-        if start:
-            ticked = jax.tree.map(
-                functools.partial(jnp.where, ctx.step >= start), ticked, state[key]
-            )
-        changes[key] = ticked
-        return keywords
-
-    def _one_leaf(
-        self,
-        numbers: Any,
-        leaf: Leaf,
-        setting: Hashable,
-        arrays: Any,
-        scalars: Any,
-        live: Any,
-        go: Any,
-    ) -> tuple[jax.Array, list[_Slot]]:
-        inputs, slots, special, seeds = arrays
-        keywords = numbers | {"setting": setting} | jax.tree.map(_like(leaf.dtype), scalars)
-        old = [codecs.decode(*slot) if _is_coded(slot) else slot.values for slot in slots]
-        if self.by_axis and placement.manual_axes(inputs[0]):
-            raise ValueError(f"{self} needs whole arrays. Call it outside shard_map, under jit.")
-
-        def apply(inputs: Any, old: Any, special: Any, keywords: Any = keywords) -> Any:
-            wanted = {name: x for name, x in (keywords | special).items() if name in self.wants}
-            outputs = self.function(*inputs, *old, **wanted)
-            return self._checked(outputs, inputs[0], old)
-
-        lifted = jax.vmap(apply) if leaf.stacked and Trait.SHAPED in self.traits else apply
-        if Trait.SHAPED in self.traits:
-            like = (inputs[0], old)
-            update, new = placement.auto_sharded(lifted, inputs, old, special, like=like)
-        else:
-            update, new = lifted(inputs, old, special)
-
-        written = []
-        for x, before, slot, seed in zip(new, old, slots, seeds, strict=True):
-            is_update = x is update
-            if live is not None:
-                x = jax.tree.map(functools.partial(_where_live, live), x, before)
-            stored = (
-                _Slot(x) if seed is None else _Slot(*codecs.encode(x, slot.values.dtype, *seed))
-            )
-            stored = gates.hold(go, stored, slot)
-            if is_update and (seed is not None or go is not None):
-                stored = placement.settled(stored)
-                update = codecs.decode(*stored)
-            written.append(stored)
-        return (update if live is None else _where_live(live, update, 0)), written
-
-    def _checked(self, outputs: Any, first_input: jax.Array, old: list[Any]) -> Any:
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        expected = jax.tree.map(jnp.shape, (first_input, *old))
-        if jax.tree.map(jnp.shape, outputs) != expected:
-            raise ValueError(
-                f"{self} must return the update and then its {len(old)} buffers, with shapes "
-                f"{expected}, but returned shapes {jax.tree.map(jnp.shape, outputs)}."
-            )
-        return outputs[0], list(outputs[1:])
-
-
-def _is_coded(slot: _Slot) -> bool:
-    return hasattr(slot.values, "dtype") and codecs.is_coded(slot.values)
-
-
-def _like(dtype: Any) -> Callable[[jax.Array], jax.Array]:
-    """Casts float scalars, so that one float64 leaf does not widen the arithmetic of the rest."""
-    return lambda x: x.astype(placement.real(dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-def _where_live(live: jax.Array, new: jax.Array, old: Any) -> jax.Array:
-    return jnp.where(jnp.expand_dims(live, range(live.ndim, new.ndim)), new, old)
+            return ctx.run_rule([one_tree(updates, self)]), {}
+        record = with_branches(updates, self.fields, self)
+        result = ctx.run_rule([record[name] for name in self.fields])
+        return (Record(record | {self.into: result}) if self.into else result), {}
 
 
 def _traits(elementwise: bool, hyperparameters: Mapping[str, Any]) -> Trait:

@@ -103,6 +103,7 @@ class Context:
     key: Callable[[str], str] = str  # from a stage's name for an entry to its key in the state
     storage: str | None = None
     narrow_inputs: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # (wide, as given)
+    run_rule: Callable[[list[Leaves]], Leaves] | None = None  # set while `fused` runs one leaf
     go: Any = None  # whether the gates around this stage let the step happen; None for no gate
     held: set[str] = dataclasses.field(default_factory=set)  # entries that obey `go` already
 
@@ -148,6 +149,7 @@ class Stage:
     call: Call  # what built it, which decides equality
     shown: Call  # what it prints as
     extras: frozenset[str] = frozenset()  # the keywords of `update` that it reads
+    is_leafwise = False  # whether it is a rule, or only routes leaves to rules
 
     def __init__(
         self,
@@ -157,6 +159,7 @@ class Stage:
         traits: Trait = Trait.NONE,
     ) -> None:
         self.children = children
+        self.is_leafwise = self.is_leafwise and all(child.is_leafwise for child in children)
         self.own_traits = traits
         self.traits: Trait = functools.reduce(Trait.__or__, (c.traits for c in children), traits)
         self.extras = self.extras.union(*(child.extras for child in children))
@@ -197,6 +200,10 @@ class Stage:
         """What this stage does differently for one parameter, such as its matrix axes."""
         return None
 
+    def job(self, state: State, ctx: Context) -> Any:
+        """A rule's work for this step."""
+        return None
+
     def frozen(self, ctx: Context) -> Mapping[str, int | None]:
         """The parameters that this stage freezes, each with the step that frees it, if any."""
         return {}
@@ -209,7 +216,10 @@ class Stage:
 
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
         """Runs the only child. The base class is thus a wrapper that does nothing."""
-        return self.children[0].update(updates, state, self.context(0, ctx))
+        return self.run(0, updates, state, ctx)
+
+    def run(self, index: int, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+        return self.children[index].update(updates, state, self.context(index, ctx))
 
     def __hash__(self) -> int:
         return hash(self.call)
@@ -219,6 +229,12 @@ class Stage:
 
     def __repr__(self) -> str:
         return repr(self.shown) if hasattr(self, "shown") else type(self).__name__
+
+
+class Marker(Stage):
+    """A wrapper that changes only the context of what it wraps."""
+
+    is_leafwise = True
 
 
 def one_tree(updates: Any, who: object) -> Leaves:

@@ -22,10 +22,9 @@ def _zeros(param: Array, *summed: int) -> Array:
 
 
 def _mean_square(g: Array, axis: int) -> Array:
-    """Limited as if g were `bounded`. As a product, since XLA would store a shared g * g."""
-    rest = tuple(other for other in range(g.ndim) if other != axis)
-    sums = lax.dot_general(g, g.conj(), (((axis,), (axis,)), (rest, rest)), lax.Precision.HIGHEST)
-    return jnp.minimum(sums.real / g.shape[axis], jnp.finfo(g.dtype).max / 2**32)  # type: ignore[no-untyped-call]
+    """Limited as if g were `bounded`. `settled`, or XLA would store one g * g for both axes."""
+    mean = jnp.mean(square(placement.settled(g)), axis)
+    return jnp.minimum(mean, jnp.finfo(g.dtype).max / 2**32)  # type: ignore[no-untyped-call]
 
 
 @piece

@@ -141,9 +141,9 @@ class Distance(Stage):
         def scaled(factor: Array) -> Leaves:
             return {path: times(g, factor) for path, g in updates.items()}
 
-        travelled, changes = self.children[0].update(updates, state, self.context(0, ctx))
+        travelled, changes = self.run(0, updates, state, ctx)
         weight = d / self.initial * (d if self.safeguard_warmup else rate)
-        sums, more = self.children[1].update(scaled(weight), state, self.context(1, ctx))
+        sums, more = self.run(1, scaled(weight), state, ctx)
         progress = beta3 * progress + d / self.initial * rate * dot(updates, travelled)
         length = ctx.scalar(sum(total(jnp.abs(s)) for s in sums.values()))
         new_d = jnp.maximum(d, coefficient * quotient(progress, length))

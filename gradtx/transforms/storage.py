@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from gradtx.core.checks import Range
 from gradtx.core.driver import Dithered
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.stage import Context, Stage, Trait
+from gradtx.core.stage import Context, Marker, Stage, Trait
 
 Seed = Annotated[int, Range("a whole number in [0, 2**32)", lambda n: 0 <= n < 2**32, whole=True)]
 
 
-class Compressed(Stage):
+class Compressed(Marker):
     def __init__(self, inner: Stage, storage: str) -> None:
         super().__init__(inner)
         self.storage = storage

@@ -8,7 +8,7 @@ from gradtx.core.checks import Steps
 from gradtx.core.combinators import identity
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.selectors import Selector
-from gradtx.core.stage import Context, Stage, State, Trait, Tree, next_step, one_tree
+from gradtx.core.stage import Context, Marker, Stage, State, Trait, Tree, next_step, one_tree
 
 
 class Partition(Stage):
@@ -102,7 +102,7 @@ def partition(
     return Partition(transforms, param_labels, where and dict(where))
 
 
-class Freeze(Stage):
+class Freeze(Marker):
     def __init__(self, inner: Stage, where: Selector, until: int | None) -> None:
         super().__init__(inner)
         self.where, self.until = where, until

@@ -32,7 +32,7 @@ class Guard(Stage):
         exempt: State = {}
 
         def step(ctx: Context) -> tuple[Any, State]:
-            result, changes = Stage.update(self, updates, state, ctx)
+            result, changes = self.run(0, updates, state, ctx)
             # A loss scale further in has to learn of the overflow, or it would never come down.
             exempt.update({key: x for key, x in changes.items() if key.endswith(_LOSS_SCALE)})
             return result, changes

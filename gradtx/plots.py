@@ -1,0 +1,148 @@
+"""Pictures of runs. Each function draws on `ax`, or on new axes, and returns them."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.checks import COUNT, Schedule
+from gradtx.training.diagnostics import find_spikes
+from gradtx.training.rate_finder import RateCurve
+from gradtx.training.runs import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["paths", "convergence", "schedules", "rate_curve", "gradient_norms"]
+
+Runs = Run | Mapping[Any, Run]
+
+
+def _axes(ax: "Axes | None", x: str, y: str) -> "Axes":
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")[1]
+    ax.set(xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _labelled(runs: Runs) -> list[tuple[str | None, Run]]:
+    if isinstance(runs, Run):
+        return [(None, runs)]
+    names = (f"{name:.3g}" if isinstance(name, float) else str(name) for name in runs)
+    return [
+        (f"{name} (diverged)" if run.status == "diverged" else name, run)
+        for name, run in zip(names, runs.values(), strict=True)
+    ]
+
+
+def _finish(ax: "Axes") -> "Axes":
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(fontsize="small", framealpha=0.85, edgecolor="none")
+    return ax
+
+
+def _points(run: Run) -> np.ndarray:
+    if "path" not in run.history:
+        raise ValueError("This run has no path. Make it with record_path=True.")
+    both = zip(jax.tree.leaves(run.history["path"]), jax.tree.leaves(run.params), strict=True)
+    points = np.hstack([np.append(path, last).reshape(len(path) + 1, -1) for path, last in both])
+    if points.shape[1] != 2:
+        raise ValueError(f"A path over contours needs 2 parameters, but has {points.shape[1]}.")
+    return points
+
+
+def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) -> "Axes":
+    """The path of each run over the contours of a function of two parameters."""
+    from jax.flatten_util import ravel_pytree
+
+    ax, labelled = _axes(ax, "first parameter", "second parameter"), _labelled(runs)
+    tracks = [_points(run) for _, run in labelled]
+    ends = (3 if run.status == "diverged" else None for _, run in labelled)
+    seen = np.vstack([track[:end] for track, end in zip(tracks, ends, strict=True)])
+    margin = 0.1 * np.where(np.ptp(seen, axis=0) > 0, np.ptp(seen, axis=0), 10)
+    low, high = seen.min(axis=0) - margin, seen.max(axis=0) + margin
+    grid = np.stack(np.meshgrid(*np.linspace(low, high, 200).T), axis=-1)
+    unravel = ravel_pytree(labelled[0][1].params)[1]
+    heights = np.asarray(
+        jax.vmap(jax.vmap(lambda point: function(unravel(point))))(jnp.array(grid))
+    )
+    levels = np.unique(np.nanquantile(heights, np.linspace(0.08, 1, 12) ** 2))
+    ax.contour(
+        grid[..., 0], grid[..., 1], heights, levels, colors="0.8", linewidths=0.8, linestyles="-"
+    )
+    for (label, _), track in zip(labelled, tracks, strict=True):
+        ax.plot(*track.T, ".-", linewidth=1.2, markersize=3, label=label)
+    ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    return _finish(ax)
+
+
+def convergence(
+    runs: Runs, name: str = "loss", smooth: int = 1, ax: "Axes | None" = None
+) -> "Axes":
+    """One entry of each run's history against the step, averaged over `smooth` steps."""
+    ax, smooth = _axes(ax, "step", name.replace("_", " ")), COUNT.check("smooth", smooth)
+    lowest, highest = np.inf, -np.inf
+    for label, run in _labelled(runs):
+        if name not in run.history:
+            raise ValueError(f"The history has no {name!r}. It has {', '.join(run.history)}.")
+        values = np.asarray(run.history[name], float)
+        steps = np.arange(run.step - len(values), run.step)
+        steps = run.history["validation_step"] if name == "validation_loss" else steps
+        if 1 < smooth <= len(values):
+            values, steps = (
+                np.convolve(values, np.ones(smooth) / smooth, "valid"),
+                steps[smooth - 1 :],
+            )
+        ax.plot(steps, values, linewidth=1.3, label=label)
+        lowest = np.nanmin(values, initial=lowest)
+        highest = np.nanmax(values[:1] if run.status == "diverged" else values, initial=highest)
+    if lowest >= 0:
+        ax.set_yscale("log")
+        if ax.get_ylim()[1] > 100 * highest > 0:  # a diverged run would flatten all the others
+            ax.set_ylim(lowest / 2 or None, 10 * highest)
+    return _finish(ax)
+
+
+def schedules(
+    named: Schedule | Mapping[str, Schedule], steps: int, ax: "Axes | None" = None
+) -> "Axes":
+    """Each schedule over the first `steps` steps."""
+    ax = _axes(ax, "step", "value")
+    counts = np.unique(np.linspace(0, COUNT.check("steps", steps), 2000).astype(np.int32))
+    for label, schedule in named.items() if isinstance(named, Mapping) else [(None, named)]:
+        ax.plot(counts, jax.vmap(schedule)(counts), linewidth=1.5, label=label)
+    return _finish(ax)
+
+
+def rate_curve(curve: RateCurve, ax: "Axes | None" = None) -> "Axes":
+    """The result of `find_learning_rate`, with its suggestion marked."""
+    ax = _axes(ax, "learning rate", "loss")
+    ax.semilogx(curve.rates, curve.losses, color="0.8", linewidth=0.8)
+    ax.semilogx(curve.rates, curve.smoothed, label="smoothed")
+    ax.axvline(
+        curve.suggestion, color="C1", linestyle="--", label=f"suggestion {curve.suggestion:.2g}"
+    )
+    falling = curve.smoothed[curve.rates <= curve.turning_point]
+    ax.set_ylim(falling.min() - 0.15 * np.ptp(falling), falling.max() + 0.5 * np.ptp(falling))
+    return _finish(ax)
+
+
+def gradient_norms(runs: Runs, ax: "Axes | None" = None, **spike_options: Any) -> "Axes":
+    """Each run's gradient norm, with the steps that `find_spikes` picks circled."""
+    ax = _axes(ax, "step", "gradient norm")
+    for label, run in _labelled(runs):
+        norms = run.history["grad_norm"]
+        steps, spikes = (
+            np.arange(run.step - len(norms), run.step),
+            find_spikes(norms, **spike_options),
+        )
+        (line,) = ax.semilogy(steps, norms, linewidth=0.9, label=label)
+        ax.scatter(
+            steps[spikes], norms[spikes], s=36, facecolors="none", edgecolors=line.get_color()
+        )
+    return _finish(ax)

@@ -1,0 +1,1 @@
+"""From a loss function and some arrays to a tuned run. Nothing else imports this layer."""

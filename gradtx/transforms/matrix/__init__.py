@@ -1,0 +1,1 @@
+"""Pieces that treat a parameter as a matrix."""

@@ -1,0 +1,143 @@
+"""Replacing each matrix by its polar factor."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from gradtx.core import placement
+from gradtx.core.checks import Count, NonNegative, Range
+from gradtx.core.pair import piece
+from gradtx.core.rules import Rule
+from gradtx.core.stage import Context, Stage, State, Trait, one_tree
+from gradtx.core.trees import Leaves
+from gradtx.transforms.matrix.axes import Axes, AxesBySelector, axes_from
+from gradtx.transforms.matrix.polar import polar_express, polar_factors
+
+Portion = Annotated[float, Range("a number in (0, 1]", lambda x: 0 < x <= 1, scheduled=False)]
+_ELEMENTS_PER_STACK = 2**26  # bounds the temporaries of one batch of products
+
+
+def largest_rows(matrices: Array, fraction: float) -> Array:
+    """The indices of the output neurons whose weights have the largest L1 norms."""
+    sizes = jnp.sum(jnp.abs(lax.stop_gradient(matrices)), axis=-2)
+    return lax.top_k(sizes, math.ceil(fraction * sizes.shape[-1]))[1]
+
+
+def _spread(function: Any, stack: Array) -> Any:
+    """`function` of a stack, with whole matrices dealt out to the devices of its mesh."""
+    if not placement.on_mesh(stack) or jax.typeof(stack).sharding.mesh.manual_axes:
+        return function(stack)
+    mesh = jax.typeof(stack).sharding.mesh
+    padded = jnp.pad(stack, [(0, -len(stack) % mesh.size), (0, 0), (0, 0)])
+    spec = PartitionSpec(mesh.axis_names)  # type: ignore[no-untyped-call]
+    return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)(padded)[: len(stack)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _take(x: Array, axes: Axes, fraction: float) -> tuple[Array, Array | None]:
+    matrices = axes.fold(x)
+    if fraction == 1:
+        return matrices, None
+    rows = largest_rows(matrices, fraction)
+    return jnp.take_along_axis(matrices, rows[:, None], axis=-1, mode="promise_in_bounds"), rows
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _put(factors: Array, rows: Array | None, like: Array, axes: Axes) -> Array:
+    if rows is not None:
+        nowhere = jnp.full((len(rows), axes.sizes(like.shape)[1]), -1)
+        source = jax.vmap(lambda to, at: to.at[at].set(jnp.arange(len(at))))(nowhere, rows)[:, None]
+        taken = jnp.take_along_axis(factors, source.clip(0), axis=-1, mode="promise_in_bounds")
+        factors = jnp.where(source < 0, 0, taken)
+    return axes.unfold(factors, like)
+
+
+class Orthogonalize(Stage):
+    def __init__(self, iterate: Any, fraction: float, axes: AxesBySelector) -> None:
+        super().__init__(traits=Trait.COSTLY | Trait.SHAPED)
+        self.iterate, self.fraction, self.axes_of = iterate, fraction, axes_from(axes)
+
+    def setting(self, path: str, ctx: Context) -> Hashable:
+        return self.axes_of(path, ctx)
+
+    def init(self, ctx: Context) -> State:
+        for leaf in ctx.leaves.values():
+            self.axes_of(leaf.members[0], ctx)  # an unclear shape is an error now, not at step 1
+        return {}
+
+    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+        if any(map(placement.manual_axes, one_tree(updates, self).values())):
+            raise ValueError(f"{self} needs whole arrays. Call it under jit, outside shard_map.")
+        axes = {path: self.axes_of(leaf.members[0], ctx) for path, leaf in ctx.leaves.items()}
+        return placement.auto_sharded(functools.partial(self._run, axes), updates, like=updates), {}
+
+    def _run(self, axes: dict[str, Axes], updates: Leaves) -> Leaves:
+        taken = {path: _take(x, axes[path], self.fraction) for path, x in updates.items()}
+        alike: dict[Hashable, list[str]] = {}
+        for path, (matrices, _) in taken.items():
+            alike.setdefault((matrices.shape[1:], matrices.dtype), []).append(path)
+        result = {}
+        for group in alike.values():
+            batches = math.ceil(sum(taken[path][0].size for path in group) / _ELEMENTS_PER_STACK)
+            for paths in filter(None, (group[start::batches] for start in range(batches))):
+                stack = _spread(self.iterate, jnp.concatenate([taken[path][0] for path in paths]))
+                pieces = lax.split(stack, [len(taken[path][0]) for path in paths])
+                for path, factors in zip(paths, pieces, strict=True):
+                    result[path] = _put(factors, taken[path][1], updates[path], axes[path])
+        return result
+
+
+@piece
+def orthogonalize(
+    steps: Count = 4, coefficients: Any = None, fraction: Portion = 1.0, axes: AxesBySelector = None
+) -> Stage:
+    """Replaces each matrix U S Vᵀ by about U Vᵀ. Products are half precision on accelerators.
+
+    Four steps bring every singular value above 0.4% of the largest to within 25% of 1. Five reach
+    down to 0.1%, and more steps tighten the result.
+
+    Args:
+        steps: How many Newton-Schulz steps to take.
+        coefficients: One `(a, b, c)` for all steps, or one for each, in place of Polar Express.
+            The matrix is then first divided by its Frobenius norm, as in the original Muon.
+        fraction: Only this share of the output neurons, the largest, takes part. The rest get 0.
+        axes: From a selector to `(input axes, output axes)`, for shapes that names do not explain.
+
+    >>> tx = gradtx.orthogonalize(steps=8)
+    >>> g = jnp.diag(jnp.array([100.0, -3.0]))
+    >>> tx.update(g, tx.init(g))[0].round(2).tolist()
+    [[1.0, 0.0], [0.0, -1.0]]
+    """
+    if coefficients is None:
+        sequence = polar_express(steps)
+    elif np.shape(coefficients) in ((3,), (steps, 3)):
+        sequence = tuple(map(tuple, np.broadcast_to(coefficients, (steps, 3)).tolist()))
+    else:
+        raise ValueError(f"coefficients must have shape (3,) or ({steps}, 3), not {coefficients}.")
+    iterate = functools.partial(polar_factors, coefficients=sequence, tight=coefficients is None)
+    return Orthogonalize(iterate, fraction, axes)
+
+
+@piece
+def scale_by_shape(rms: NonNegative | None, fraction: Portion, axes: AxesBySelector) -> Stage:
+    """Gives a polar factor a root mean square of `rms` (Liu et al., 2025).
+
+    With `None` the factor is the original Muon's, √max(1, outputs / inputs).
+    """
+
+    def rule(u: Array, setting: Axes, rms: Any = None) -> Any:
+        inputs, outputs = setting.sizes(u.shape)
+        if rms is None:
+            return u * math.sqrt(max(1, outputs / inputs))
+        rank = min(inputs, math.ceil(fraction * outputs))
+        return u * (rms * math.sqrt(inputs * outputs / rank))
+
+    values = {} if rms is None else {"rms": rms}
+    return Rule(rule, {}, values, by_axis=True, setting=axes_from(axes))
