@@ -65,7 +65,7 @@ def _momentum(beta: Any, nesterov: bool) -> GradientTransformation:
 def muon(
     learning_rate: NonNegative,
     ns_coeffs: Any = None,
-    ns_steps: Count = 4,
+    ns_steps: Count = 5,
     beta: Decay = 0.95,
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,

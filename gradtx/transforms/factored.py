@@ -22,8 +22,8 @@ def _zeros(param: Array, *summed: int) -> Array:
 
 
 def _mean_square(g: Array, axis: int) -> Array:
-    """Limited as if g were `bounded`. `settled`, or XLA would store one g * g for both axes."""
-    mean = jnp.mean(square(placement.settled(g)), axis)
+    """Limited as if g were `bounded`."""
+    mean = jnp.mean(square(g), axis)
     return jnp.minimum(mean, jnp.finfo(g.dtype).max / 2**32)  # type: ignore[no-untyped-call]
 
 
@@ -60,7 +60,8 @@ def scale_by_factored_rms(
             return quotient(g, root(full)), {"full": full}
         long, short = longest_axes(g)
         rows = average(v["rows"], _mean_square(g, long) + epsilon, decay)
-        columns = average(v["columns"], _mean_square(g, short) + epsilon, decay)
+        # `settled`, or XLA would store one g * g for both axes.
+        columns = average(v["columns"], _mean_square(placement.settled(g), short) + epsilon, decay)
         by_row, by_column = jnp.expand_dims(rows, long), jnp.expand_dims(columns, short)
         row_factor = quotient(root(jnp.mean(by_row, short, keepdims=True)), root(by_row))
         return bounded(g, 2**32) * row_factor * quotient(1, root(by_column)), {

@@ -96,12 +96,12 @@ class Orthogonalize(Stage):
 
 @piece
 def orthogonalize(
-    steps: Count = 4, coefficients: Any = None, fraction: Portion = 1.0, axes: AxesBySelector = None
+    steps: Count = 5, coefficients: Any = None, fraction: Portion = 1.0, axes: AxesBySelector = None
 ) -> Stage:
     """Replaces each matrix U S Vᵀ by about U Vᵀ. Products are half precision on accelerators.
 
-    Four steps bring every singular value above 0.4% of the largest to within 25% of 1. Five reach
-    down to 0.1%, and more steps tighten the result.
+    Five steps bring every singular value above 0.1% of the largest to within 15% of 1, and six to
+    within 0.3%. Four reach down to 0.3%, within 25%.
 
     Args:
         steps: How many Newton-Schulz steps to take.

@@ -65,20 +65,17 @@ def polar_express(steps: int) -> Coefficients:
 
 
 def _newton_schulz(x: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> Array:
-    """Works on the shorter side of `x`, with products in `dtype`."""
+    """Works on the shorter side of `x`, a matrix or a stack, with products in `dtype`."""
     wide = x.shape[-2] <= x.shape[-1]
     short, long = sorted(x.shape[-2:])
     exact = x.dtype
 
-    def product(spec: str, a: Array, b: Array, result: Any = dtype) -> Array:
-        return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=result)
+    def times(a: Array, b: Array, result: Any = dtype) -> Array:
+        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
 
     def gram(x: Array, result: Any = dtype) -> Array:
-        if wide:
-            return product("...ik,...jk->...ij", x, x.conj(), result)
-        return product("...ki,...kj->...ij", x.conj(), x, result)
+        return times(x, x.mT.conj(), result) if wide else times(x.mT.conj(), x, result)
 
-    times = functools.partial(product, "...ik,...kj->...ij")
     x = x * quotient(1, jnp.max(jnp.abs(x), (-2, -1), keepdims=True))
     r = gram(x, exact)
     size = jnp.trace(r, axis1=-2, axis2=-1)[..., None, None].real

@@ -17,6 +17,11 @@ from gradtx.transforms.matrix.orthogonal import Portion, largest_rows
 from gradtx.transforms.moments import Pair, average
 
 
+def _per_row(param: Array, setting: Axes) -> Array:
+    shape = [1 if a - param.ndim in setting.inputs else n for a, n in enumerate(param.shape)]
+    return jnp.zeros(shape, placement.real(param.dtype))
+
+
 @piece
 def normalize_rows(decay: Decay = 0.95, axes: AxesBySelector = None) -> Stage:
     """NorMuon's step (Li et al., 2025): evens out the sizes of the neurons' updates.
@@ -24,10 +29,6 @@ def normalize_rows(decay: Decay = 0.95, axes: AxesBySelector = None) -> Stage:
     Each neuron is divided by the root of its own second moment, and the matrix keeps its norm.
     A neuron whose update is zero keeps its moment as it is.
     """
-
-    def initial(param: Array, setting: Axes) -> Array:
-        shape = [1 if a - param.ndim in setting.inputs else n for a, n in enumerate(param.shape)]
-        return jnp.zeros(shape, placement.real(param.dtype))
 
     def rule(u: Array, v: Array, setting: Axes, decay: Any) -> Pair:
         u = bounded(u, 2**32)
@@ -39,22 +40,21 @@ def normalize_rows(decay: Decay = 0.95, axes: AxesBySelector = None) -> Stage:
         return u * (quotient(1, root(v)) * root(quotient(before, after))), v
 
     values = {"decay": decay}
-    return Rule(rule, {"row_moment": initial}, values, by_axis=True, setting=axes_from(axes))
+    return Rule(rule, {"row_moment": _per_row}, values, by_axis=True, setting=axes_from(axes))
 
 
 @piece
 def drain_largest_rows(decay: Decay, fraction: Portion, axes: AxesBySelector) -> Stage:
     """Dion's error feedback: M ← M + g, of which only the rows that take a step then decay.
 
-    The output is M with those rows as they were before the decay, so they are still the largest.
+    The decay waits until the next call, so the output is the stored M and needs no temporary.
     """
 
-    def rule(g: Array, m: Array, setting: Axes, decay: Any) -> Pair:
-        m = m + g
-        matrices = setting.fold(m)
-        ones = jnp.ones(matrices.shape[::2], placement.real(m.dtype))
-        rows = largest_rows(matrices, fraction)
-        kept = jax.vmap(lambda each, at: each.at[at].set(decay))(ones, rows)[:, None]
-        return m, setting.unfold(matrices * kept, m)
+    def rule(g: Array, m: Array, drain: Array, setting: Axes, decay: Any) -> Any:
+        m = placement.settled(m * (1 - drain) + g)
+        rows, nothing = largest_rows(setting.fold(m), fraction), setting.fold(jnp.zeros_like(drain))
+        marked = jax.vmap(lambda each, at: each.at[0, at].set(1 - decay))(nothing, rows)
+        return m, m, setting.unfold(marked, drain)
 
-    return Rule(rule, {"trace": 0.0}, {"decay": decay}, by_axis=True, setting=axes_from(axes))
+    initial = {"trace": 0.0, "row_drain": _per_row}
+    return Rule(rule, initial, {"decay": decay}, by_axis=True, setting=axes_from(axes))
