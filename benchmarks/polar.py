@@ -24,6 +24,7 @@ def distance(approximation, matrix):
 
 
 def accuracy():
+    """The distance of each Muon from the exact polar factor."""
     title = "Distance from the exact polar factor, relative to its norm (gradtx / Optax)"
     names = ["qkv", "proj", "up", "down"]
     timing.header(title, "Width", "Input", *names)

@@ -49,6 +49,7 @@ TREES = {
     "1B": transformer(18, 2048, 50304),
     "28M matrices": transformer(6, 512, 16384)["blocks"],
     "124M matrices": transformer(12, 768, 50304)["blocks"],
+    "12 narrow layers": transformer(12, 128, 256)["blocks"],
     # Nothing was tuned on these two: odd sizes, and no shape twice.
     "small odd": [dense(17 + 3 * i, 20 + 3 * i) for i in range(12)],
     "large odd": [dense(900 + 70 * i, 970 + 70 * i) for i in range(10)],

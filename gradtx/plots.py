@@ -62,7 +62,7 @@ def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) 
 
     ax, labelled = _axes(ax, "first parameter", "second parameter"), _labelled(runs)
     tracks = [_points(run) for _, run in labelled]
-    ends = (3 if run.status == "diverged" else None for _, run in labelled)
+    ends = (1 if run.status == "diverged" else None for _, run in labelled)
     seen = np.vstack([track[:end] for track, end in zip(tracks, ends, strict=True)])
     margin = 0.1 * np.where(np.ptp(seen, axis=0) > 0, np.ptp(seen, axis=0), 10)
     low, high = seen.min(axis=0) - margin, seen.max(axis=0) + margin

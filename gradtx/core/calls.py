@@ -34,6 +34,7 @@ class Call:
         self.args, self.kwargs = bound.args, bound.kwargs
         self._key = (function, _frozen(self.arguments))
         self._hash = hash(self._key)
+        self.holds_tracers: bool = _holds_tracers(self.arguments)
 
     def __hash__(self) -> int:
         return self._hash
@@ -60,6 +61,13 @@ class Call:
             elif _frozen(value) != _frozen(parameter.default):
                 parts.append(f"{name}={_show(value)}")
         return bracket(f"{self.function.__name__}(", parts, ")")
+
+
+def _holds_tracers(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_tracers, value.values() if isinstance(value, Mapping) else value))
+    call = getattr(value, "call", None)  # schedules and the halves of a pair have one
+    return call.holds_tracers if isinstance(call, Call) else isinstance(value, jax.core.Tracer)
 
 
 def bracket(opening: str, parts: list[str], closing: str) -> str:

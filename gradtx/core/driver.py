@@ -99,8 +99,8 @@ def update(
         )
     if ALL_EXTRAS not in stage.extras:
         extras = {name: value for name, value in extras.items() if name in stage.extras}
-    # A function among the extras may close over anything, so no compiled step can be reused.
-    compiles = all(map(trees.is_array, jax.tree.leaves(extras)))
+    # A compiled step is of no use again if it holds tracers, or a function from the extras.
+    compiles = not stage.call.holds_tracers and all(map(trees.is_array, jax.tree.leaves(extras)))
     run = _compiled_update if compiles else _update
     return run(stage, trees.arrays_only(grads), state, trees.arrays_only(params), extras)  # type: ignore[no-any-return]
 

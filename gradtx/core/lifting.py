@@ -113,10 +113,10 @@ class Job:
             name: x.astype(placement.real(leaf.dtype)) if x.dtype.kind == "f" else x
             for name, x in operands.scalars.items()
         }
-        shared = self.numbers | scalars | {"setting": rule.setting(leaf.members[0], self.ctx)}
+        shared = self.numbers | {"setting": rule.setting(leaf.members[0], self.ctx)}
 
-        def call(inputs: Any, old: Any, own: dict[str, Any]) -> Any:
-            keywords = {name: x for name, x in (shared | own).items() if name in rule.wants}
+        def call(inputs: Any, old: Any, own: Any, scalars: Any) -> Any:
+            keywords = {n: x for n, x in (shared | own | scalars).items() if n in rule.wants}
             outputs = rule.function(*inputs, *old, **keywords)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
             want, have = jax.tree.map(jnp.shape, ((inputs[0], *old), outputs))
@@ -129,9 +129,9 @@ class Job:
 
         own = {"param": param, "leaf_id": operands.leaf_id}
         if Trait.SHAPED not in rule.traits:
-            return call(inputs, old, own)
-        each = jax.vmap(call) if leaf.stacked else call
-        return placement.auto_sharded(each, inputs, old, own, like=(inputs[0], old))
+            return call(inputs, old, own, scalars)
+        each = jax.vmap(call, (0, 0, 0, None)) if leaf.stacked else call
+        return placement.auto_sharded(each, inputs, old, own, scalars, like=(inputs[0], old))
 
     def changes(self) -> State:
         changes: State = {}

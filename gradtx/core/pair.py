@@ -40,8 +40,12 @@ class GradientTransformation(NamedTuple):
 class _Half:
     stage: Stage
 
+    @property
+    def call(self) -> Call:
+        return self.stage.call
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self.stage.call)
+        return _rebuild, (type(self), self.call)
 
 
 class _Init(_Half):

@@ -149,7 +149,7 @@ def soap(
 ) -> GradientTransformation:
     """SOAP (Vyas et al., 2025): Adam in the eigenbasis of Shampoo's preconditioner.
 
-    The first step only finds the basis, and leaves the matrices where they are.
+    The first step, which the paper spends on finding the basis, is also a step of plain Adam.
     """
     adam = chain(along(v=corrected(second_moment(b2), b2)), divide_by_root(eps))
     direction = chain(

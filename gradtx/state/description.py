@@ -61,29 +61,24 @@ class Description:
         return f"<table><caption>{self._summary()}</caption>{rows}</table>"
 
 
+_PLUMBING = {"chain", "masked", "named", "partition", "route", "freeze", "injected"}
+_UNNAMED = {"identity", "scale_by_path", "Rule"}
+
+
 def _names(stage: Stage, ctx: Context) -> Iterator[tuple[str, Context]]:
     """The stages by the names that the user called them, each with the leaves that it gets."""
-    name = stage.call.function.__name__ if hasattr(stage, "call") else repr(stage)
-    is_named = hasattr(stage, "call") and stage.call != stage.shown
-    routes = any(isinstance(each, Partition) for each, _ in stage.walk(ctx))
-    if name in ("identity", "scale_by_path", "Rule"):
-        return
-    is_wrapper = name in ("chain", "masked", "named", "partition", "freeze", "injected")
-    wraps = is_wrapper or (hasattr(stage, "call") and _takes_transformation(stage))
-    if not (routes or (wraps and not is_named)):
+    call = getattr(stage, "call", None)
+    name = call.function.__name__ if call else repr(stage)
+    wraps = name in _PLUMBING or (call and any(hasattr(x, "init") for x in call.args))
+    # An optimizer such as `muon`, which sends leaves different ways, is shown by its parts.
+    routes = not wraps and any(isinstance(each, Partition) for each, _ in stage.walk(ctx))
+    if name not in _PLUMBING | _UNNAMED and not routes:
         yield name, ctx
-        return
-    if not (is_wrapper or routes):
-        yield name, ctx
-    for index, child in enumerate(stage.children):
+    for index, child in enumerate(stage.children if wraps or routes else ()):
         its_ctx = stage.context(index, ctx)
         if isinstance(stage, Partition):
             yield f"[{stage.groups[index]}]", its_ctx
         yield from _names(child, its_ctx)
-
-
-def _takes_transformation(stage: Stage) -> bool:
-    return any(hasattr(value, "update") and hasattr(value, "init") for value in stage.call.args)
 
 
 def _combined(values: list[Any], combine: Any) -> Any:

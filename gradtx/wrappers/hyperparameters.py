@@ -25,28 +25,18 @@ class Injected(Stage):
         self.build, self.values = build, values
 
     def init(self, ctx: Context) -> State:
-        values = {name: ctx.scalar(ctx.value(value)) for name, value in self.values.items()}
-        return super().init(ctx) | {self.key(ctx, "hyperparams"): values}
+        fixed = {name: ctx.scalar(x) for name, x in self.values.items()}
+        return super().init(ctx) | {self.key(ctx, "hyperparams"): fixed}
 
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        key = self.key(ctx, "hyperparams")
-        values = {
-            name: ctx.scalar(ctx.value(value) if callable(value) else state[key][name])
-            for name, value in self.values.items()
-        }
-        inner = stage_of(self.build(**values))
-        result, changes = inner.update(updates, state, self.context(0, ctx))
-        return result, changes | {key: values}
+        current = jax.tree.map(jnp.asarray, state[self.key(ctx, "hyperparams")])
+        return stage_of(self.build(**current)).update(updates, state, self.context(0, ctx))
 
 
-def _is_hyperparameter(value: Any, annotation: Any, name: str) -> bool:
+def _is_hyperparameter(value: Any, annotation: Any) -> bool:
     if allowed := range_of(annotation):
-        return value is not None and not allowed.whole
-    if isinstance(value, bool):
-        return False
-    # In the user's own function, a callable is a schedule only if its name does not say otherwise.
-    is_schedule = callable(value) and "mask" not in name and not isinstance(value, type)
-    return is_schedule or (isinstance(value, float | jax.Array) and jnp.ndim(value) == 0)
+        return value is not None and not callable(value) and not allowed.whole
+    return isinstance(value, float | jax.Array) and jnp.ndim(value) == 0
 
 
 @piece
@@ -55,7 +45,7 @@ def injected(factory: Callable[..., Any], static_args: tuple[str, ...], **argume
     values = {
         name: value
         for name, value in arguments.items()
-        if name not in static_args and _is_hyperparameter(value, parameters[name].annotation, name)
+        if name not in static_args and _is_hyperparameter(value, parameters[name].annotation)
     }
     return Injected(functools.partial(factory, **arguments), values)
 
@@ -97,7 +87,8 @@ def set_hyperparams(state: State, **values: Any) -> State:
         if full_name not in homes:
             raise ValueError(
                 f"The state has no hyperparameter {full_name!r}. "
-                f"Those from inject_hyperparams are: {nearest(full_name, homes) or 'none'}."
+                f"Those from inject_hyperparams are: {nearest(full_name, homes) or 'none'}. "
+                "One that follows a schedule cannot be set."
             )
         key, name = homes[full_name]
         old = state[key][name]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core import gates, placement
+from gradtx.core import placement
 from gradtx.core.checks import Count, Decay, Positive
 from gradtx.core.norms import bounded, quotient
 from gradtx.core.pair import GradientTransformation, piece, stage_of
@@ -137,10 +137,8 @@ class InEigenbasis(Stage):
         _, changes = self.run(1, with_branches(updates, ["v"], self)["v"], state, ctx)
         record = Record({name: rotated(tree, True) for name, tree in updates.items()})
         # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding
-        # noise around that up. So the basis is always older, and the first call only finds one.
-        has_basis = state[self.tracker.clock_key(its_ctx, 0)] > 0
-        step = functools.partial(self.run, 0, record, state)
-        result, more = gates.only_if(has_basis, step, state, ctx)
+        # noise around that up. So the basis is always from before it: at first, the identity.
+        result, more = self.run(0, record, state, ctx)
         return rotated(one_tree(result, self), False), changes | more
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx.core import placement
 from gradtx.core.checks import Count, NonNegative, Range
@@ -36,8 +36,18 @@ def _spread(function: Any, stack: Array) -> Any:
         return function(stack)
     mesh = jax.typeof(stack).sharding.mesh
     padded = jnp.pad(stack, [(0, -len(stack) % mesh.size), (0, 0), (0, 0)])
-    spec = PartitionSpec(mesh.axis_names)  # type: ignore[no-untyped-call]
-    return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)(padded)[: len(stack)]
+    # One mesh axis at a time, which XLA does by all-to-all. In one go it would gather the stack.
+    free = PartitionSpec.UNCONSTRAINED
+    stops = [PartitionSpec(mesh.axis_names[:n], free, free) for n in range(1, len(mesh.shape))]  # type: ignore[no-untyped-call]
+    dealt = PartitionSpec(mesh.axis_names)  # type: ignore[no-untyped-call]
+
+    def via(specs: Any, x: Array) -> Array:
+        for spec in specs:
+            x = lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+        return x
+
+    result = jax.shard_map(function, mesh=mesh, in_specs=dealt, out_specs=dealt)(via(stops, padded))
+    return via(stops[::-1], result)[: len(stack)]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

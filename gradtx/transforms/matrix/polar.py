@@ -89,7 +89,7 @@ def _newton_schulz(x: Array, coefficients: Coefficients, tight: bool, dtype: Any
     # Gram form: steps compose into one small matrix Q, and X is touched twice in all. In half
     # precision R gains negative eigenvalues, which grow, so it starts again from X after two steps.
     length = 1 if long <= _GRAM_ASPECT * short else 2 if dtype != exact else 5
-    q = eye = jnp.eye(short, dtype=exact)
+    q = eye = jnp.broadcast_to(jnp.eye(short, dtype=exact), r.shape)
     for start in range(0, len(coefficients), length):
         stretch = coefficients[start : start + length]
         r = gram(x) if start else r

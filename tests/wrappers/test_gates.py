@@ -1,0 +1,126 @@
+"""Accumulation, the guard and loss scaling, alone and nested."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx as g
+from tests.support import assert_close, assert_same, random_tree, scan, step, updates_for
+
+SCHEDULED = g.chain(g.clip_by_global_norm(1.0), g.adamw(g.linear_schedule(0.1, 0.0, 5)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        SCHEDULED,
+        g.shampoo(0.1, max_dim=8),
+        g.chain(optax.adam(0.1)),
+        g.polyak_sgd(),
+        g.packed(SCHEDULED),
+    ],
+)
+def test_accumulation_equals_one_large_batch(tx):
+    params, micro = random_tree(), random_tree(seed=1, steps=(4, 3))
+    means = jax.tree.map(lambda x: x.mean(1), micro)
+    stream = jax.tree.map(lambda x: x.reshape(12, *x.shape[2:]), micro)
+    result, state = scan(g.accumulate(tx, 3), params, stream, value=2.0)
+    expected, expected_state = scan(tx, params, means, value=2.0)
+    assert_close(result, expected, 1e-4)
+    assert_close(g.metrics(state), g.metrics(expected_state))
+
+
+def test_weights_and_the_mean_loss():
+    tx = g.accumulate(g.polyak_sgd(max_learning_rate=9.0), 3)
+    state = tx.init(0.0)
+    for grad, value, weight in [(1.0, 2.0, 3), (jnp.nan, jnp.nan, 0), (5.0, 10.0, 1)]:
+        update, state = tx.update(grad, state, weight=weight, value=value)
+    assert_close(update, -4 / 2**2 * 2)
+
+
+def test_costly_stages_run_once_per_window():
+    calls = []
+
+    def spy(updates, state, params=None):
+        jax.debug.callback(lambda: calls.append(1))
+        return updates, state
+
+    scan(g.accumulate(g.GradientTransformation(lambda p: (), spy), 4), 0.0, jnp.ones(8))
+    jax.effects_barrier()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (g.accumulate(g.skip_nonfinite(g.sgd(1.0)), 2), [0, 0, 0, -1, 0, -1]),
+        (g.skip_nonfinite(g.accumulate(g.sgd(1.0), 2)), [0, 0, -1, 0, -1, 0]),
+        (
+            g.chain(g.skip_nonfinite(g.identity()), g.accumulate(g.sgd(1.0), 2)),
+            [0, 0, -1, 0, -1, 0],
+        ),
+    ],
+)
+def test_a_bad_micro_batch_does_not_spoil_later_windows(tx, expected):
+    gradients = [jnp.nan] + [1.0] * 5
+    assert_same(updates_for(tx, gradients), expected)
+    _, state = scan(tx, 0.0, jnp.array(gradients))
+    assert (state["step"], state["skipped_steps"]) == (2, 1)
+
+
+def test_later_stages_wait_for_the_window():
+    tx = g.chain(
+        g.accumulate(g.accumulate(g.identity(), 2), 2), g.add_decayed_weights(1.0), g.sgd(1.0, 0.5)
+    )
+    assert_same(updates_for(tx, [1.0] * 8, 1.0), [0, 0, 0, -2, 0, 0, 0, -3])
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        SCHEDULED,
+        g.compress(SCHEDULED, "int8"),
+        g.accumulate(SCHEDULED, 2),
+        g.accumulate(g.muon(0.1), 2),
+        g.average_params(g.stochastic_rounding(g.prodigy())),
+        optax.adam(0.1),
+    ],
+)
+def test_a_skipped_step_changes_nothing(inner):
+    tx, params = g.skip_nonfinite(inner), random_tree({"w": (64, 128), "b": (3,)}, "bfloat16")
+    before = params, tx.init(params)
+    for _ in range(3):
+        before = step(tx, *before, params)
+    after = before
+    for bad in [jnp.nan, jnp.inf, -jnp.inf] * 5:
+        after = step(tx, *after, params | {"b": params["b"].at[0].set(bad)})
+    assert_same(after, (before[0], before[1] | {"skipped_steps": 15}))
+
+
+def test_a_huge_finite_gradient_is_not_skipped():
+    assert_same(
+        updates_for(g.skip_nonfinite(g.sgd(1.0)), [jnp.full(2, 2.0**100)])[0], [-(2.0**100)] * 2
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, g.skip_nonfinite])
+def test_loss_scale_backs_off_and_grows(wrap):
+    tx = wrap(g.dynamic_loss_scale(g.sgd(1.0), initial_scale=8.0, period=2))
+    state, seen = tx.init(0.0), []
+    for grad in [8.0, jnp.inf, 4.0, 4.0, 8.0]:
+        update, state = tx.update(grad, state)
+        seen.append((update, g.metrics(state)["loss_scale"]))
+    assert_same(np.array(seen), [(-1, 8), (0, 4), (-1, 4), (-1, 8), (-1, 8)])
+
+
+def test_loss_scale_rescues_float16_gradients():
+    def loss(w):
+        return 1e-9 * w.astype("float32") ** 2
+
+    start, tx = jnp.float16(1), g.sgd(1e7)
+    assert g.minimize(loss, start, tx, steps=50).params == 1
+    run = g.minimize(loss, start, g.dynamic_loss_scale(tx, initial_scale=2.0**48), steps=54)
+    assert run.status == "finished" and run.state["skipped_steps"] == 4
+    assert_close(run.params, 0.98**50, 2e-3)

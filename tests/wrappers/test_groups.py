@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import gradtx as g
+from tests.support import assert_close, assert_same, first_update, random_tree, scan, updates_for
+
+LABELS = {"hidden": "body", "head": "top"}
+PARAMS, STREAM = random_tree(), random_tree(seed=1, steps=12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(param_labels=LABELS),
+        dict(param_labels=lambda params: LABELS),
+        dict(where={"top": "head"}),
+        dict(where={"top": "head/*", "body": "*"}),
+    ],
+)
+def test_partition_equals_optax(options):
+    ours = g.partition({"top": g.adamw(0.1), "body": g.sgd(0.01, 0.9)}, **options)
+    theirs = optax.partition({"top": optax.adamw(0.1), "body": optax.sgd(0.01, 0.9)}, LABELS)
+    result, state = scan(ours, PARAMS, STREAM)
+    assert_close(result, scan(theirs, PARAMS, STREAM)[0], 1e-4)
+    assert_close(
+        g.metrics(state), {"step": 12, "top/learning_rate": 0.1, "body/learning_rate": 0.01}
+    )
+    assert state["body/trace"]["head"]["kernel"] is None
+
+
+def test_a_group_that_accumulates_counts_its_own_steps():
+    rate = lambda step: step + 1.0  # noqa: E731
+    tx = g.partition({"a": g.accumulate(g.sgd(rate), 2), "b": g.sgd(rate)}, {"a": "a", "b": "b"})
+    result, state = scan(tx, {"a": 0.0, "b": 0.0}, {"a": jnp.ones(4), "b": jnp.ones(4)})
+    assert_same(result, {"a": -3, "b": -10})
+    assert (state["a/step"], state["step"]) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(param_labels="top"), "Group 'body' gets no parameter. Nearest"),
+        (dict(param_labels={"hidden": "body", "head": "tpo"}), "'head/kernel' has the label 'tpo'"),
+        (dict(where={"top": "head", "body": "*/bias"}), "'hidden/kernel' is in no group"),
+        (dict(where={"tpo": "head"}), "tpo"),
+        (dict(where={}), "Only one group"),
+        ({}, "either"),
+    ],
+)
+def test_partition_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        g.partition({"top": g.sgd(0.1), "body": g.sgd(0.1)}, **options).init(PARAMS)
+
+
+CLIP, DECAYING = g.clip_by_global_norm(1.0), g.chain(g.add_decayed_weights(0.5), g.sgd(1.0, 0.9))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        g.freeze(g.chain(CLIP, DECAYING), "frozen"),
+        g.chain(CLIP, g.freeze(DECAYING, "frozen")),
+        g.chain(g.freeze({"frozen": True, "free": False}), CLIP, DECAYING),
+        g.skip_nonfinite(g.freeze(g.chain(CLIP, DECAYING), "frozen", until=5)),
+    ],
+)
+@pytest.mark.parametrize("frozen_gradient", [1000.0, jnp.nan])
+def test_frozen_is_unchanged_and_outside_the_norm(tx, frozen_gradient):
+    update = first_update(
+        tx, {"frozen": frozen_gradient, "free": 1.0}, {"frozen": 7.0, "free": 0.0}
+    )
+    assert_same(update, {"frozen": 0, "free": -1})
+
+
+def test_frozen_leaves_have_no_buffers():
+    state = g.freeze(g.accumulate(g.adamw(0.1), 2), "hidden").init(random_tree(dtype="bfloat16"))
+    assert {x.shape for x in jax.tree.leaves(state)} == {(), (12, 4)}
+
+
+@pytest.mark.parametrize(
+    "tx", [g.adam(1.0), g.radam(1.0), g.packed(g.nadam(1.0)), g.adafactor(1.0)]
+)
+def test_an_unfrozen_leaf_starts_as_in_a_fresh_run(tx):
+    shapes = {"late": [(3,), (3,)], "early": (3,)}
+    params, stream = random_tree(shapes), random_tree(shapes, seed=1, steps=5010)
+    result, _ = scan(g.freeze(tx, "late", until=5000), params, stream)
+    fresh, _ = scan(tx, params, jax.tree.map(lambda x: x[5000:], stream))
+    assert_close(result["late"], fresh["late"], 1e-4)
+
+
+def test_unfreezing_by_a_new_transformation():
+    params, adam = {"late": 0.0, "early": 0.0}, g.adam(1.0)
+    ones = {"late": jnp.ones(5000), "early": jnp.ones(5000)}
+    _, state = scan(g.freeze(adam, "late"), params, ones)
+    with pytest.raises(ValueError, match=r"freeze\(tx, 'late', until=5000\)"):
+        g.carry_over(state, adam, params)
+    tx = g.freeze(adam, "late", until=5000)
+    result, state = scan(
+        tx, params, jax.tree.map(lambda x: x[:20], ones), g.carry_over(state, tx, params)
+    )
+    assert_close(result, {"late": -20, "early": -20}, 1e-4)
+    with pytest.raises(ValueError, match="Keep the same freeze"):
+        g.carry_over(state, adam, params)
+
+
+def test_set_to_zero_as_in_optax():
+    tx = g.partition({"top": g.sgd(1.0), "body": g.set_to_zero()}, LABELS)
+    assert not updates_for(tx, [PARAMS])[0]["hidden"]["kernel"].any()
