@@ -7,8 +7,6 @@ import pytest
 import gradtx
 
 jax.config.update("jax_num_cpu_devices", 4)
-# LLVM's passes are most of the running time. XLA's own, which could break a rounding, stay on.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 

@@ -11,7 +11,7 @@ from benchmarks import learning, loops, polar, steps, timing
 
 STEP_SUITES = [steps.core, steps.interfaces, steps.torch, steps.wrappers, steps.compact]
 STEP_SUITES += [steps.packed, steps.matrix]
-OTHERS = [steps.catalogue, polar.accuracy, loops.fit, loops.finder]
+OTHERS = [steps.catalogue, steps.nnx, polar.accuracy, loops.fit, loops.finder]
 OTHERS += [learning.quality, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}
 

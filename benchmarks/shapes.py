@@ -51,8 +51,8 @@ TREES = {
     "124M matrices": transformer(12, 768, 50304)["blocks"],
     "12 narrow layers": transformer(12, 128, 256)["blocks"],
     # Nothing was tuned on these two: odd sizes, and no shape twice.
-    "small odd": [dense(17 + 3 * i, 20 + 3 * i) for i in range(12)],
-    "large odd": [dense(900 + 70 * i, 970 + 70 * i) for i in range(10)],
+    "small odd": [dense(17 + 13 * i, 30 + 13 * i) for i in range(3)],
+    "large odd": [dense(1700 + 330 * i, 2030 + 330 * i) for i in range(3)],
 }
 
 

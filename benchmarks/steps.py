@@ -48,14 +48,13 @@ def core():
 
 
 def interfaces():
-    """Outside `jit`, in a scan, in Flax NNX, and as part of a whole training step."""
+    """Outside `jit`, in a scan, and as part of a whole training step."""
     step_header("Other interfaces")
     for tree in ["tiny MLP", "1,000 leaves", "ResNet-50", "28M"]:
         versus("clip + AdamW, eager", tree, clipped, eager)
         versus("AdamW, eager", tree, adamw, eager)
     for tree in ["tiny MLP", "28M"]:
         versus("clip + AdamW, 20 steps scanned", tree, clipped, scanned)
-        versus("clip + AdamW, NNX", tree, clipped, in_nnx)
 
     def whole_step(tx, tree):
         params = language_model.init(0, layers=6, width=512, vocabulary=8192)
@@ -184,17 +183,10 @@ yogi adan ademamix adopt lamb lars fromage novograd adafactor sm3 sign_sgd signu
 adadelta polyak_sgd prodigy noisy_sgd optimistic_gradient_descent optimistic_adam_v2"""
 
 
-def catalogue(names=CATALOGUE):
-    """Every optimizer that Optax also has, on trees that nothing was tuned on."""
-    cases = [
-        (jitted, "small odd"),
-        (jitted, "large odd"),
-        (eager, "small odd"),
-        (in_nnx, "large odd"),
-    ]
+def _catalogue(cases):
     columns = [f"{interface.__name__.removeprefix('in_')}, {tree}" for interface, tree in cases]
     timing.header("Speed-up over Optax", "Optimizer", *columns, "Trace + compile, s", "Peak, B")
-    for name in names.split():
+    for name in CATALOGUE.split():
         options = {"sgd": {"momentum": 0.9}, "noisy_sgd": {"key": 0}}.get(name, {})
         extra = {"value": 1.0} if name == "polyak_sgd" else {}
         makers = getattr(gradtx, name), getattr(optax, name, None) or getattr(optax.contrib, name)
@@ -203,7 +195,16 @@ def catalogue(names=CATALOGUE):
             pair = [interface(make(1e-3, **options), tree, **extra) for make in makers]
             ours, theirs = timing.race(*(each.run for each in pair), rounds=7)
             cells.append(f"{theirs / ours:.2f}x")
-            if (interface, tree) == (jitted, "large odd"):
-                seconds = timing.pair(*(each.compile_seconds for each in pair))
-                peaks = timing.pair(*(each.peak_bytes for each in pair), 1 / shapes.size(tree))
+        seconds = timing.pair(*(each.compile_seconds for each in pair))
+        peaks = timing.pair(*(each.peak_bytes for each in pair), 1 / shapes.size(tree))
         timing.row(name, *cells, seconds, peaks)
+
+
+def catalogue():
+    """Every optimizer that Optax also has, on trees that nothing was tuned on."""
+    _catalogue([(eager, "small odd"), (jitted, "small odd"), (jitted, "large odd")])
+
+
+def nnx():
+    """The same optimizers inside `nnx.Optimizer`."""
+    _catalogue([(in_nnx, "large odd")])

@@ -29,7 +29,7 @@ def step(tx, params, state, grads, /, **extra):
 
 
 def scan(tx, params, stream, state=None, pull=0.0, **extra):
-    """The parameters and state after a stream of gradients, each plus `pull` times the parameter."""
+    """The parameters and state after a stream of gradients, each plus `pull` * parameter."""
 
     def body(carry, grads):
         if pull:

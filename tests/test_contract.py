@@ -51,7 +51,9 @@ def tolerance(name):
 
 
 def problem(shapes=SHAPES, dtype="float32"):
-    return random_tree(shapes, dtype), random_tree(shapes, dtype, seed=1, steps=STEPS)
+    """A start that bfloat16 holds exactly, and a float32 stream of gradients."""
+    start = jax.tree.map(lambda x: x.astype(dtype), random_tree(shapes, "bfloat16"))
+    return start, random_tree(shapes, seed=1, steps=STEPS)
 
 
 def loop(run, params, state, stream):
@@ -125,9 +127,8 @@ def test_every_dtype_and_odd_leaf(name, x64):
 
 def test_bfloat16_follows_float32(name):
     tx, (params, stream) = OPTIMIZERS[name](RATE), problem(dtype="bfloat16")
-    wide = jax.tree.map(lambda x: x.astype("float32"), (params, stream))
-    narrow, state = scan(tx, params, wide[1], **EXTRA)
-    assert_close(state["master"], scan(tx, *wide, **EXTRA)[0], 1e-2)
+    narrow, state = scan(tx, params, stream, **EXTRA)
+    assert_close(state["master"], reference(name)[0], 1e-2)
     assert_same(narrow, jax.tree.map(lambda x: x.astype("bfloat16"), state["master"]))
 
 
@@ -167,15 +168,13 @@ def test_packed_and_compressed(name):
             with pytest.raises(ValueError, match="L-BFGS"):
                 wrap(tx)
         return
-    params, stream = problem({"a": SHAPES, "b": SHAPES, "large": (8, 600)})
+    # "int8" leaves small leaves in float32, so only packing can change their results.
+    params, stream = problem({"a": (4, 6), "b": (4, 6), "large": (8, 600)})
     plain, _ = scan(tx, params, stream, **EXTRA)
-    packed, state = scan(g.packed(tx), params, stream, **EXTRA)
-    assert state["packs"]
-    assert_close(packed, plain, tolerance(name))
-    params, stream = problem((8, 600))
-    plain, _ = scan(tx, params, stream, **EXTRA)
-    compressed, _ = scan(g.compress(tx, "int8"), params, stream, **EXTRA)
-    assert np.linalg.norm(compressed - plain) <= 0.25 * np.linalg.norm(plain - params)
+    compact, state = scan(g.compress(g.packed(tx), "int8"), params, stream, **EXTRA)
+    large, moved = compact.pop("large") - plain["large"], plain.pop("large") - params["large"]
+    assert state["packs"] and np.linalg.norm(large) <= 0.25 * np.linalg.norm(moved)
+    assert_close(compact, plain, 1e-2 if name == "prodigy" else tolerance(name))  # it shares its d
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

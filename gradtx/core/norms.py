@@ -67,8 +67,12 @@ def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
     """Sums of squares of x, of x scaled down and of x scaled up, in one pass (Blue, 1978)."""
     x = placement.widen(x)
     shift = _shift(x.dtype)
-    # abs: without it XLA folds the two factors of (x * shift)² into one that overflows.
-    terms = (square(x), square(jnp.abs(x * (1 / shift))), square(jnp.abs(x * shift)))
+    # The limits change no result. They stop XLA from folding the two factors of (x * shift)².
+    down, up = (
+        jnp.maximum(jnp.abs(x) * (1 / shift), 1 / shift),
+        jnp.minimum(jnp.abs(x) * shift, shift),
+    )
+    terms = (square(x), square(down), square(up))
     if placement.on_mesh(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
         return tuple(total(term, axes) for term in terms)
     # One loop with no temporaries, which XLA could only partition with an all-gather.

@@ -91,7 +91,8 @@ def set_hyperparams(state: State, **values: Any) -> State:
                 "One that follows a schedule cannot be set."
             )
         key, name = homes[full_name]
-        old = state[key][name]
-        new = jnp.full_like(old, checked(full_name, _RANGES.get(name, Value), value))
+        value = checked(full_name, _RANGES.get(name, Value), value)
+        # Mapped, so that the box in which Flax NNX keeps the array stays.
+        new = jax.tree.map(functools.partial(jnp.full_like, fill_value=value), state[key][name])
         state[key] = state[key] | {name: new}
     return state

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import optax
+import optimistix
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx as g
@@ -16,6 +16,11 @@ from tests.support import assert_close, assert_same, mesh_of, random_tree, scan
 
 X = random_tree((16, 4))
 STEPS = 200
+
+
+def import_nnx():
+    """Flax 0.12.12's NNX cannot be imported with jax 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def with_linen(tx, dtype):
@@ -39,6 +44,7 @@ def with_linen(tx, dtype):
 
 
 def with_nnx(tx, dtype):
+    nnx = import_nnx()
     model = nnx.Sequential(
         *(nnx.Linear(4, 4, param_dtype=dtype, rngs=nnx.Rngs(0)) for _ in range(2))
     )
@@ -94,6 +100,7 @@ def test_wrappers_everywhere(train):
 
 
 def test_nnx_sharding_metadata_reaches_only_full_shape_buffers():
+    nnx = import_nnx()
     with jax.set_mesh(mesh_of("Auto")):
         init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
         model = nnx.Linear(64, 128, kernel_init=init, rngs=nnx.Rngs(0))
@@ -105,12 +112,11 @@ def test_nnx_sharding_metadata_reaches_only_full_shape_buffers():
 
 
 def test_nnx_state_can_be_read_and_changed():
+    nnx = import_nnx()
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     tx = g.average_params(g.inject_hyperparams(g.sgd)(1.0))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    nnx.update(
-        optimizer.opt_state, g.set_hyperparams(nnx.as_pure(optimizer.opt_state), learning_rate=2.0)
-    )
+    optimizer.opt_state = nnx.data(g.set_hyperparams(optimizer.opt_state, learning_rate=2.0))
     optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
     assert_close(g.eval_params(optimizer.opt_state, model).bias[...], [-2, -2])
 
@@ -132,11 +138,9 @@ def test_fit_takes_an_equinox_model():
     assert loss(run.params, X) < 0.01
 
 
-@pytest.mark.parametrize("tx", [g.adam(0.1), g.lbfgs()])
+@pytest.mark.parametrize("tx", [g.sgd(0.1, momentum=0.5), g.lbfgs()])
 def test_optimistix(tx):
-    # Optimistix 0.1.0 does not import with jax 0.12.
-    optimistix = pytest.importorskip("optimistix", exc_type=ImportError)
-    solver = optimistix.OptaxMinimiser(tx, rtol=1e-5, atol=1e-5)
+    solver = optimistix.OptaxMinimiser(tx, rtol=1e-6, atol=1e-6)
     solution = optimistix.minimise(
         lambda y, _: jnp.sum((y - 3) ** 2), solver, jnp.zeros(2), max_steps=999
     )

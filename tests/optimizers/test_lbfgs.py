@@ -28,7 +28,7 @@ def logistic(w, batch=(FEATURES, LABELS)):
     ("function", "start"),
     [(rosenbrock, np.array([-1.2, 1.0])), (rosenbrock, np.zeros(20)), (logistic, np.zeros(20))],
 )
-def test_as_good_as_scipy(function, start, record_property):
+def test_as_good_as_scipy(function, start):
     options = dict(gtol=1e-6, ftol=0, maxcor=10)
     both = jax.jit(jax.value_and_grad(function))
     expected = scipy.optimize.minimize(both, start, jac=True, method="L-BFGS-B", options=options)
@@ -42,7 +42,7 @@ def test_as_good_as_scipy(function, start, record_property):
         counted, start, g.lbfgs(), steps=500, stop=lambda run: abs(both(run.params)[1]).max() < 1e-6
     )
     jax.effects_barrier()
-    record_property("evaluations", (len(calls), expected.nfev))
+    print(f"{len(calls)} evaluations; SciPy took {expected.nfev}")
     assert run.status == "stopped" and len(calls) <= 1.2 * expected.nfev
     assert len(calls) == run.state["line_search"]["evaluations"] + 1
     assert_close(run.params, expected.x, 1e-3)

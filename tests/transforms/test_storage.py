@@ -15,8 +15,10 @@ FORMATS = pytest.mark.parametrize("storage", ["bfloat16", "int8"])
 
 
 def last_update(tx, gradient_at, steps):
+    pool = random_tree((7 * steps + np.prod(SHAPE),))
+
     def body(index, carry):
-        noise = jax.random.normal(jax.random.key(index), SHAPE)
+        noise = jax.lax.dynamic_slice_in_dim(pool, index * 7, np.prod(SHAPE)).reshape(SHAPE)
         return tx.update(gradient_at(index, noise), carry[1])
 
     return jax.lax.fori_loop(0, steps, body, (jnp.zeros(SHAPE), tx.init(jnp.zeros(SHAPE))))[0]
@@ -43,15 +45,14 @@ def own_adam(x, m, v):
     return m / (jnp.sqrt(v) + 1e-8), m, v
 
 
-@FORMATS
 @pytest.mark.parametrize("trap", TRAPS)
 @pytest.mark.parametrize("tx", [g.adam(1.0), g.leafwise(own_adam, {"m": 0.0, "v": 0.0})])
-def test_median_update_is_within_a_tenth(tx, trap, storage, record_property):
-    ratio = last_update(g.compress(tx, storage), TRAPS[trap], 3000) / last_update(
-        tx, TRAPS[trap], 3000
-    )
-    record_property("median ratio", float(np.median(ratio)))
-    assert abs(np.median(ratio) - 1) < 0.1
+def test_median_update_is_within_a_tenth(tx, trap):
+    exact = last_update(tx, TRAPS[trap], 3000)
+    for storage in ("bfloat16", "int8"):
+        ratio = np.median(last_update(g.compress(tx, storage), TRAPS[trap], 3000) / exact)
+        print(f"{trap}, {storage}: {ratio:.3f}")
+        assert abs(ratio - 1) < 0.1
 
 
 def test_int8_is_unbiased_within_its_range_and_keeps_zero():
