@@ -1,9 +1,9 @@
-"""How well each optimizer trains. These take minutes on a GPU, and hours on two CPU cores."""
+"""How well each optimizer trains. `tune` and `quality` take about ten minutes each on two cores."""
 
-import bisect
 import concurrent.futures
 import functools
 import json
+import os
 import pathlib
 
 import jax
@@ -16,9 +16,8 @@ from benchmarks import timing
 from examples import digits, language_model
 
 RESULTS = pathlib.Path(__file__).with_name("time_to_loss.json")
-BATCH, LONGEST, SEEDS = 32, 800, (0, 1, 2)
-RATES = [1e-3 * 2**i for i in range(7)]
-BUDGETS = range(100, LONGEST + 1, 25)
+LONGEST, SEEDS = 600, (0, 1, 2)
+BUDGETS = [120, 180, 240, 360, 480, LONGEST]
 BASELINE = "Optax AdamW"
 
 
@@ -75,27 +74,26 @@ def _train(loss, make, params, rate, steps, batches, validation):
     return loss(jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0], validation)
 
 
-def _stacked_batches(data, seed):
-    stream = gradtx.batches(data, BATCH, epochs=None, replace=True, seed=seed)
+def _stacked_batches(data, size, seed):
+    stream = gradtx.batches(data, size, epochs=None, replace=True, seed=seed)
     return jax.tree.map(
         lambda *xs: jnp.array(np.stack(xs)), *(next(stream) for _ in range(LONGEST))
     )
 
 
 @functools.cache
-def _text(seed):
+def _text(size, seed):
     train, validation = language_model.corpus()
-    return _stacked_batches(train, seed), validation
+    return _stacked_batches(train, size, seed), validation
 
 
-def final_loss(make, rate, steps, seed=0, dtype="float32"):
+def final_loss(make, rate, steps, seed=0, dtype="float32", batch_size=32):
     params = language_model.init(seed, dtype=dtype)
-    return float(_train(language_model.loss, make, params, rate, steps, *_text(seed)))
+    return float(_train(language_model.loss, make, params, rate, steps, *_text(batch_size, seed)))
 
 
 def _each(function, items):
-    """In threads on a GPU, where compiling takes longer than training."""
-    with concurrent.futures.ThreadPoolExecutor(16 if timing.ON_GPU else 1) as pool:
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(function, items))
 
 
@@ -122,136 +120,133 @@ def quality():
     def losses(case):
         (wrap, dtype), make = modes[case[0]], optimizers[case[1]]
         wrapped = lambda rate: wrap(make(rate))  # noqa: E731
-        return [final_loss(wrapped, 8e-3, LONGEST, seed, dtype) for seed in SEEDS]
+        return [final_loss(wrapped, 5e-3, LONGEST, seed, dtype, batch_size=8) for seed in SEEDS]
 
+    ends = list(modes)[:: len(modes) - 1]
     cases = [(mode, name) for mode in modes for name in optimizers]
+    cases = [(mode, name) for mode, name in cases if name != "Muon" or mode in ends]
     results = dict(zip(cases, _each(losses, cases), strict=True))
+
+    def cell(mode, name):
+        if (mode, name) not in results:
+            return "-"
+        own, base = results[mode, name], results["float32", name]
+        change = np.mean(own) / np.mean(base) - 1
+        return f"{np.mean(own):.3f} ± {np.std(own, ddof=1):.3f} ({change:+.2%})"
+
     timing.header("Validation loss: mean ± standard deviation of 3 seeds", "Mode", *optimizers)
     for mode in modes:
-        cells = [
-            f"{np.mean(own):.3f} ± {np.std(own, ddof=1):.3f} ({np.mean(own) / np.mean(base) - 1:+.1%})"
-            for name in optimizers
-            for own, base in [(results[mode, name], results["float32", name])]
-        ]
-        timing.row(mode, *cells)
+        timing.row(mode, *(cell(mode, name) for name in optimizers))
 
 
 def _conv_loss(params, batch):
     x = batch[0].reshape(-1, 8, 8, 1)
     for layer in [params["stem"], *params["blocks"]]:
-        x = jax.lax.conv_general_dilated(
-            x, layer["kernel"], (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        # As a product of patches: XLA's CPU convolution is very slow inside a loop.
+        padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+        patches = [padded[:, i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
+        x = jax.nn.relu(
+            jnp.concatenate(patches, -1) @ layer["kernel"].reshape(-1, 16) + layer["bias"]
         )
-        x = jax.nn.relu(x + layer["bias"])
     return digits.cross_entropy(x.mean((1, 2)) @ params["head"]["kernel"], batch[1])
 
 
 def _conv_net(name, rate):
-    """Held-out loss of a four-layer convolutional net on digits, at the transformer's rate."""
+    """A four-layer convolutional net's held-out loss after 100 steps on digits."""
     train, held_out = digits.load()
 
-    def run(seed, steps):
+    def run(seed):
         normal = np.random.default_rng(seed).standard_normal
 
         def conv(inputs):
             return {
-                "kernel": np.float32(normal((3, 3, inputs, 32)) * (4.5 * inputs) ** -0.5),
-                "bias": jnp.zeros(32),
+                "kernel": np.float32(normal((3, 3, inputs, 16)) * (4.5 * inputs) ** -0.5),
+                "bias": jnp.zeros(16),
             }
 
         params = {
             "stem": conv(1),
-            "blocks": [conv(32) for _ in range(3)],
-            "head": {"kernel": jnp.zeros((32, 10))},
+            "blocks": [conv(16) for _ in range(3)],
+            "head": {"kernel": jnp.zeros((16, 10))},
         }
-        batches = _stacked_batches(train, seed)
-        return float(_train(_conv_loss, OPTIMIZERS[name], params, rate, steps, batches, held_out))
+        batches = _stacked_batches(train, 32, seed)
+        return float(_train(_conv_loss, OPTIMIZERS[name], params, rate, 100, batches, held_out))
 
-    return {steps: np.mean([run(seed, steps) for seed in SEEDS]) for steps in (100, 400)}
+    return np.mean([run(seed) for seed in SEEDS])
+
+
+def _search(name):
+    """Four rates each. The fourth lies beyond the best of three if that is at an end."""
+    steps = LONGEST if name == BASELINE else BUDGETS[2]
+    grid = {rate: final_loss(OPTIMIZERS[name], rate, steps) for rate in (8e-3, 16e-3, 32e-3)}
+    best, second, _ = sorted(grid, key=grid.get)
+    fourth = {8e-3: 4e-3, 32e-3: 64e-3}.get(best, round((best * second) ** 0.5, 4))
+    grid[fourth] = final_loss(OPTIMIZERS[name], fourth, steps)
+    rate = min(grid, key=grid.get)
+    others = [final_loss(OPTIMIZERS[name], rate, steps, seed) for seed in SEEDS[1:]]
+    print(name, grid, flush=True)
+    return {"grid": grid, "rate": rate, "losses": {steps: [grid[rate], *others]}}
 
 
 def tune():
     """Finds each optimizer's rate and the steps that it needs, and rewrites the results file."""
-
-    def search(name):
-        steps = LONGEST if name == BASELINE else LONGEST // 2
-        grid = {rate: final_loss(OPTIMIZERS[name], rate, steps) for rate in RATES}
-        return {"grid": grid, "rate": RATES[np.nanargmin(list(grid.values()))], "losses": {}}
-
-    results = dict(zip(OPTIMIZERS, _each(search, OPTIMIZERS), strict=True))
-
-    def mean_loss(name, steps):
-        known, rate = results[name]["losses"], results[name]["rate"]
-        if steps not in known:
-            known[steps] = [final_loss(OPTIMIZERS[name], rate, steps, seed) for seed in SEEDS]
-        return np.mean(known[steps])
-
-    target = mean_loss(BASELINE, LONGEST)
+    results = dict(zip(OPTIMIZERS, _each(_search, OPTIMIZERS), strict=True))
+    target = np.mean(results[BASELINE]["losses"][LONGEST])
 
     def finish(name):
-        for steps in (100, 450):
-            mean_loss(name, steps)
-        at = len(BUDGETS) - 1
-        if name != BASELINE:
-            at = bisect.bisect(BUDGETS, False, key=lambda steps: mean_loss(name, steps) <= target)
-        results[name]["steps"] = BUDGETS[at] if at < len(BUDGETS) else None
-        results[name]["conv net"] = _conv_net(name, results[name]["rate"])
+        run = results[name]
+
+        def excess(at):
+            if (steps := BUDGETS[at]) not in run["losses"]:
+                losses = [final_loss(OPTIMIZERS[name], run["rate"], steps, seed) for seed in SEEDS]
+                run["losses"][steps] = losses
+            return np.mean(run["losses"][steps]) - target
+
+        # From the tuning length, up or down to the two lengths on either side of the target.
+        at = len(BUDGETS) - 1 if name == BASELINE else 2
+        while excess(at) > 0 and at < len(BUDGETS) - 1:
+            at += 1
+        while name != BASELINE and at > 1 and excess(at - 1) <= 0:
+            at -= 1
+        run["steps"] = LONGEST if excess(at) == 0 else None
+        if excess(at) < 0:
+            run["steps"] = round(
+                np.interp(0, [excess(at), excess(at - 1)], [BUDGETS[at], BUDGETS[at - 1]])
+            )
+        run["conv net"] = _conv_net(name, run["rate"])
+        print(name, run, flush=True)
 
     _each(finish, OPTIMIZERS)
-    RESULTS.write_text(
-        json.dumps({"device": jax.devices()[0].device_kind, "runs": results}, indent=1) + "\n"
-    )
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def time_to_loss(picture="time_to_loss.png"):
     """Times each optimizer's whole training step here, and multiplies by the steps from `tune`."""
     from matplotlib import pyplot
 
-    results = json.loads(RESULTS.read_text())["runs"]
-    params, (batches, validation) = language_model.init(0), _text(0)
+    results = json.loads(RESULTS.read_text())
+    params, (batches, validation) = language_model.init(0), _text(32, 0)
 
     def runner(name):
-        # Warm-up steps and initialization are in it, as they are in a real run.
-        arguments = (params, results[name]["rate"], results[name]["steps"] or LONGEST)
-        steps = arguments[2] if timing.ON_GPU else 40
+        arguments = (language_model.loss, OPTIMIZERS[name], params, results[name]["rate"])
+        return lambda steps: _train(*arguments, steps, batches, validation[:1]).block_until_ready()
 
-        def run():
-            return _train(
-                language_model.loss,
-                OPTIMIZERS[name],
-                *arguments[:2],
-                steps,
-                batches,
-                validation[:1],
-            )
-
-        return lambda: timing.timed(lambda: run().block_until_ready())[0] / steps
-
-    runners = [runner(name) for name in results]
+    # Twenty steps include two refreshes. Shampoo's first ten all refresh, which overstates it.
     per_step = dict(
-        zip(
-            results,
-            np.median([[run() for run in runners] for _ in range(4)][1:], axis=0),
-            strict=True,
-        )
+        zip(results, timing.race(*map(runner, results), multiple=20, rounds=5), strict=True)
     )
     seconds = {name: (run["steps"] or np.nan) * per_step[name] for name, run in results.items()}
     columns = ["Best rate", "Steps", "Step, ms", "Time, s", "Against AdamW", "Against Optax Muon"]
-    timing.header(
-        "Time to tuned AdamW's final loss", "Optimizer", *columns, "Conv net, 100 / 400 steps"
-    )
+    timing.header("Time to tuned AdamW's final loss", "Optimizer", *columns, "Conv net's loss")
     figure, ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
     for name, run in results.items():
         ratios = (f"{seconds[peer] / seconds[name]:.2f}x" for peer in (BASELINE, "Optax Muon"))
         times = map(timing.figure, (per_step[name] * 1e3, seconds[name]))
-        conv = " / ".join(f"{loss:.3f}" for loss in run["conv net"].values())
-        timing.row(name, run["rate"], run["steps"], *times, *ratios, conv)
+        timing.row(name, run["rate"], run["steps"], *times, *ratios, f"{run['conv net']:.3f}")
         steps, losses = np.array(sorted((int(n), np.mean(x)) for n, x in run["losses"].items())).T
-        ax.plot(steps * per_step[name], losses, ".--" if "Optax" in name else ".-", label=name)
+        ax.plot(steps * per_step[name], losses, "o--" if "Optax" in name else "o-", label=name)
     ax.axhline(np.mean(results[BASELINE]["losses"][str(LONGEST)]), color="0.6", linewidth=0.8)
-    ax.set(
-        xlabel=f"seconds on {jax.default_backend().upper()}; each point is a whole run",
-        ylabel="final validation loss",
-    )
+    ax.set_xlabel(f"seconds on {jax.default_backend().upper()}; each point is a whole run")
+    ax.set_ylabel("final validation loss, mean of 3 seeds")
     ax.legend()
     figure.savefig(picture, dpi=120)

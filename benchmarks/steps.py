@@ -58,7 +58,7 @@ def interfaces():
 
     def whole_step(tx, tree):
         params = language_model.init(0, layers=6, width=512, vocabulary=8192)
-        rows = np.random.default_rng(0).integers(8192, size=(64 if ON_GPU else 4, 129))
+        rows = np.random.default_rng(0).integers(8192, size=(128 if ON_GPU else 8, 65))
 
         def step(carry, rows):
             return step_of(tx)(carry, jax.grad(language_model.loss)(carry[0], rows))

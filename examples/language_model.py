@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-CONTEXT = 128
+CONTEXT = 64
 HEAD_WIDTH = 32
 
 
@@ -26,7 +26,7 @@ def corpus():
     return rows(f for f in files if f not in held_out), validation[:: len(validation) // 512][:512]
 
 
-def init(seed, layers=2, width=128, vocabulary=256, dtype="float32"):
+def init(seed, layers=2, width=64, vocabulary=256, dtype="float32"):
     generator = np.random.default_rng(seed)
 
     def normal(inputs, outputs, scale=None):
@@ -67,6 +67,6 @@ def loss(params, rows):
         q, k, v = jnp.split(qkv.reshape(*inputs.shape, -1, HEAD_WIDTH), 3, axis=2)
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         x += attended.reshape(x.shape) @ block["proj"]["kernel"]
-        x += jax.nn.gelu(_norm(x, block["norm2"]) @ block["up"]["kernel"]) @ block["down"]["kernel"]
+        x += jax.nn.relu(_norm(x, block["norm2"]) @ block["up"]["kernel"]) @ block["down"]["kernel"]
     log_odds = jax.nn.log_softmax(_norm(x, params["norm"]) @ params["head"]["kernel"])
     return -jnp.take_along_axis(log_odds, targets[..., None], -1).mean()

@@ -17,7 +17,7 @@ MICRO_BATCHES = 2
 
 
 def optimizer(steps):
-    rate = gradtx.warmup_cosine_decay_schedule(0.0, 5e-3, steps // 10, steps)
+    rate = gradtx.warmup_cosine_decay_schedule(0.0, 1e-2, steps // 10, steps)
     adamw = gradtx.adamw(rate, b2=0.95, weight_decay=0.1, mask="*/kernel")
     clipped = gradtx.chain(gradtx.clip_by_global_norm(1.0), adamw)
     return gradtx.accumulate(gradtx.skip_nonfinite(clipped), MICRO_BATCHES)
@@ -62,7 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoints", type=pathlib.Path, required=True)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--save-every", type=int, default=50)
     main(parser.parse_args())

@@ -245,5 +245,6 @@ __all__ = [
     "find_learning_rate",
     "find_spikes",
     "gradient_noise",
+    # Plots
     "plots",
 ]

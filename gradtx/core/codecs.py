@@ -45,7 +45,7 @@ def encode(x: jax.Array, dtype: Any, seed: jax.Array, stream: Any) -> tuple[jax.
     bits = rounding.random_bits(x.shape, seed, stream)
     if dtype == jnp.int8:
         return _to_int8(x, bits)
-    return rounding.stochastic(x, dtype, bits).astype(dtype), None
+    return rounding.stochastic(x, dtype, bits), None
 
 
 _encode = jax.jit(encode, static_argnums=1)

@@ -50,7 +50,8 @@ def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)  # type: ignore[no-untyped-call]
-    return lax.clamp(jnp.asarray(-limit, x.dtype), x, jnp.asarray(limit, x.dtype)) + 0 * x
+    # Not clip: its care for NaN takes several instructions on a CPU.
+    return jnp.where(x > limit, limit, jnp.where(x < -limit, -limit, x)) + 0 * x
 
 
 def _shift(dtype: Any) -> float:

@@ -58,20 +58,23 @@ def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     return _on_subnormal_grid(x, lax.reduce_precision(x, info.nexp, info.nmant), dtype, jnp.round)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def stochastic(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
-    """One of the two neighbours of `x` in `dtype`, as float32, such that the mean is `x`."""
+    """One of the two neighbours of `x` in `dtype`, such that the mean is `x`."""
+    dropped = 23 - jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
+    exact = lax.bitcast_convert_type(x, jnp.uint32)
+    # A carry could turn a GPU's NaN into -0.
+    kept = jnp.where(jnp.isnan(x), exact, exact + (bits >> (32 - dropped))) >> dropped
+    if dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type(kept.astype(jnp.uint16), dtype)
+    y = lax.bitcast_convert_type(kept << dropped, jnp.float32)
+    chance = (bits >> 16).astype(jnp.float32) / 2**16
+    return _on_subnormal_grid(x, y, dtype, lambda units: jnp.floor(units + chance)).astype(dtype)
 
-    @jax.custom_jvp
-    def rounded(x: jax.Array, bits: jax.Array) -> jax.Array:
-        dropped = 23 - jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
-        noisy = lax.bitcast_convert_type(x, jnp.uint32) + (bits >> (32 - dropped))
-        y = lax.bitcast_convert_type(noisy >> dropped << dropped, jnp.float32)
-        y = jnp.where(jnp.isnan(x), x, y)  # a carry could turn a GPU's NaN into -0
-        chance = (bits >> 16).astype(jnp.float32) / 2**16
-        return _on_subnormal_grid(x, y, dtype, lambda units: jnp.floor(units + chance))
 
-    rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
-    return rounded(x, bits)
+@stochastic.defjvp
+def _as_if_exact(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return stochastic(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
 
 
 @jax.jit
@@ -106,4 +109,4 @@ def with_dither(delta: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Arra
     """The update in the parameter's dtype that lands on a stochastic rounding of the target."""
     start = placement.widen(param)
     target = stochastic(start + delta, param.dtype, random_bits(param.shape, seed))
-    return nearest(target - start, param.dtype).astype(param.dtype)
+    return nearest(placement.widen(target) - start, param.dtype).astype(param.dtype)
