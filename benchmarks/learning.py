@@ -176,12 +176,16 @@ def _conv_net(name, rate):
 
 
 def _search(name):
-    """Four rates each. The fourth lies beyond the best of three if that is at an end."""
+    """Four rates each, and more only until the best one has a worse one on either side."""
     steps = LONGEST if name == BASELINE else BUDGETS[2]
     grid = {rate: final_loss(OPTIMIZERS[name], rate, steps) for rate in (8e-3, 16e-3, 32e-3)}
-    best, second, _ = sorted(grid, key=grid.get)
-    fourth = {8e-3: 4e-3, 32e-3: 64e-3}.get(best, round((best * second) ** 0.5, 4))
-    grid[fourth] = final_loss(OPTIMIZERS[name], fourth, steps)
+    while True:
+        best, second, *_ = sorted(grid, key=grid.get)
+        beyond = {min(grid): best / 2, max(grid): best * 2}.get(best)
+        if not beyond and len(grid) > 3:
+            break
+        rate = beyond or round((best * second) ** 0.5, 4)
+        grid[rate] = final_loss(OPTIMIZERS[name], rate, steps)
     rate = min(grid, key=grid.get)
     others = [final_loss(OPTIMIZERS[name], rate, steps, seed) for seed in SEEDS[1:]]
     print(name, grid, flush=True)

@@ -50,10 +50,10 @@ from gradtx.state.metrics import metrics
 from gradtx.state.transfer import carry_over, from_optax, to_optax
 from gradtx.training.batching import batches
 from gradtx.training.diagnostics import find_spikes, gradient_noise
-from gradtx.training.experiments import compare, sweep
-from gradtx.training.fitting import fit, minimize
+from gradtx.training.fitting import compare, fit, minimize
 from gradtx.training.rate_finder import find_learning_rate
 from gradtx.training.runs import Run
+from gradtx.training.sweeps import sweep
 from gradtx.transforms.adaptive import ema, scale_by_adam, scale_by_rms, scale_by_rss
 from gradtx.transforms.clipping import (
     adaptive_grad_clip,
@@ -239,8 +239,8 @@ __all__ = [
     "batches",
     "fit",
     "minimize",
-    "Run",
     "compare",
+    "Run",
     "sweep",
     "find_learning_rate",
     "find_spikes",

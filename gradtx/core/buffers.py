@@ -34,7 +34,7 @@ def by_path(ctx: Context, key: str, values: Leaves) -> State:
 
 def read(state: State, key: str, ctx: Context) -> Leaves:
     """The stored values of a mirrored buffer, checked against the leaves being updated."""
-    values = trees.present(state[key]) | state.get(key + PACKED, {})
+    values: Leaves = trees.present(state[key]) | state.get(key + PACKED, {})
     for path, leaf in ctx.leaves.items():
         shape = jnp.shape(need(values, path, key))
         if shape != leaf.shape:

@@ -32,7 +32,7 @@ class Call:
         }
         bound.arguments.update(self.arguments)
         self.args, self.kwargs = bound.args, bound.kwargs
-        self._key = (function, _frozen(self.arguments))
+        self._key = (function, frozen(self.arguments))
         self._hash = hash(self._key)
         self.holds_tracers: bool = _holds_tracers(self.arguments)
 
@@ -49,7 +49,7 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     def __repr__(self) -> str:
-        parts = []
+        parts: list[str] = []
         for name, parameter in signature(self.function).parameters.items():
             value = self.arguments[name]
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -58,7 +58,7 @@ class Call:
                 parts += [f"{key}={_show(item)}" for key, item in value.items()]
             elif parameter.default is parameter.empty:
                 parts.append(_show(value))
-            elif _frozen(value) != _frozen(parameter.default):
+            elif frozen(value) != frozen(parameter.default):
                 parts.append(f"{name}={_show(value)}")
         return bracket(f"{self.function.__name__}(", parts, ")")
 
@@ -86,16 +86,16 @@ def _show(value: Any) -> str:
     return repr(value)
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
     """A hashable stand-in that is equal for equal arguments."""
     if isinstance(value, Mapping):
-        return tuple((key, _frozen(item)) for key, item in value.items())
+        return tuple((key, frozen(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return type(value), tuple(map(_frozen, value))
+        return type(value), tuple(map(frozen, value))
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     leaves, structure = jax.tree.flatten(value)
     if not jax.tree_util.treedef_is_leaf(structure):
-        return structure, tuple(map(_frozen, leaves))
+        return structure, tuple(map(frozen, leaves))
     # The call keeps `value` alive, so no other object can take its id.
     return value if isinstance(value, Hashable) else ("id", id(value))

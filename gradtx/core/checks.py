@@ -24,6 +24,7 @@ class Range:
     admits: Callable[[float], bool]
     whole: bool = False
     scheduled: bool = True
+    static: bool = False
 
     def check(self, name: str, value: Any) -> Any:
         """Returns `value` as a Python number, unless it is traced or a schedule."""
@@ -31,9 +32,11 @@ class Range:
             return value
         if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array):
             raise TypeError(f"{name} must be {self.words}, but got {value!r}.")
-        if np.ndim(value):
-            raise TypeError(f"{name} must be a scalar, but has shape {np.shape(value)}.")
+        if shape := getattr(value, "shape", ()):
+            raise TypeError(f"{name} must be a scalar, but has shape {shape}.")
         if isinstance(value, jax.core.Tracer):
+            if self.static:
+                raise TypeError(f"{name} decides shapes, so it cannot be traced.")
             return value
         number = float(value)
         if not self.admits(number) or (self.whole and not number.is_integer()):

@@ -85,7 +85,7 @@ def init(stage: Stage, params: PyTree) -> State:
 
 
 def _zeros_if_abstract(leaf: Any) -> Any:
-    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf  # type: ignore[arg-type]
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
 def update(
@@ -102,7 +102,7 @@ def update(
     # A compiled step is of no use again if it holds tracers, or a function from the extras.
     compiles = not stage.call.holds_tracers and all(map(trees.is_array, jax.tree.leaves(extras)))
     run = _compiled_update if compiles else _update
-    return run(stage, trees.arrays_only(grads), state, trees.arrays_only(params), extras)  # type: ignore[no-any-return]
+    return run(stage, trees.arrays_only(grads), state, trees.arrays_only(params), extras)
 
 
 def _update(

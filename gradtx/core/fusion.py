@@ -22,8 +22,8 @@ def fused(
     reader = next((job.rule for job in jobs if "param" in job.rule.wants), None)
     params = ctx.need_params(reader) if reader else None
 
-    def replay(path: str | None, x: Any, param: Any, operands: Sequence[Any]) -> Any:
-        """The stretch on the leaf at `path`, or on no leaf. Rules run in the order of the walk."""
+    def replay(path: str, x: Any, param: Any, operands: Sequence[Any]) -> Any:
+        """The stretch on the leaf at `path`, or for "" on none. Rules run in walk order."""
         queue, written = iter(zip(jobs, operands, strict=True)), []
 
         def run_rule(inputs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def fused(
                 return {}
             result, slots = job.apply(path, [each[path] for each in inputs], param, own)
             written.append(slots)
-            return {str(path): result}
+            return {path: result}
 
         x = _map_trees(lambda leaf: {path: leaf} if path else {}, x)
         for stage, its_ctx in stretch:
@@ -40,7 +40,7 @@ def fused(
             x, _ = stage.update(x, state, its_ctx.replace(leaves=leaves, run_rule=run_rule))
         return _map_trees(lambda tree: tree[path], x) if path else x, written
 
-    result, _ = replay(None, updates, None, [None] * len(jobs))
+    result, _ = replay("", updates, None, [None] * len(jobs))
     compiled: dict[Hashable, Any] = {}
     for path in ctx.leaves:
         kind = tuple(job.kind(path) for job in jobs)

@@ -55,12 +55,12 @@ def is_companion(key: str) -> bool:
 
 
 def _stored(state: State, key: str) -> Leaves:
-    return trees.present(state[key]) | dict(state.get(key + PACKED, {}))
+    return trees.present(state[key]) | trees.present(state.get(key + PACKED))
 
 
 def expand(state: State, key: str, params: Leaves) -> Leaves:
     """The arrays of one entry by path, decoded and unpacked."""
-    packs, scales, values = packs_in(state), state.get(key + SCALES, {}), {}
+    packs, scales, values = packs_in(state), trees.present(state.get(key + SCALES)), {}
     for path, x in _stored(state, key).items():
         if x.dtype == jnp.bfloat16 or path in scales:
             x = codecs.decode(jnp.asarray(x), scales.get(path))

@@ -49,14 +49,14 @@ def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
     """
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)  # type: ignore[no-untyped-call]
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)
     # Not clip: its care for NaN takes several instructions on a CPU.
     return jnp.where(x > limit, limit, jnp.where(x < -limit, -limit, x)) + 0 * x
 
 
 def _shift(dtype: Any) -> float:
     """2**80 in float32: it brings any number too large or too small to square into range."""
-    return float(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8))  # type: ignore[no-untyped-call]
+    return float(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8))
 
 
 def _is_safe(total: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ def total(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     """The sum of `x`; inside `shard_map`, over all its shards."""
     shards = placement.manual_axes(x)
     result = jnp.sum(x, axes)
-    return lax.psum(result, shards) if shards else result  # type: ignore[no-untyped-call]
+    return lax.psum(result, shards) if shards else result
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -136,7 +136,7 @@ def global_norm(updates: PyTree) -> jax.Array:
     5.0
     """
     leaves = [x for x in jax.tree.leaves(updates) if trees.is_trainable(x)]
-    return _compiled_global_norm(leaves) if leaves else jnp.zeros(())  # type: ignore[no-any-return]
+    return _compiled_global_norm(leaves) if leaves else jnp.zeros(())
 
 
 @jax.custom_jvp

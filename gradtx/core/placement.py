@@ -17,7 +17,7 @@ def wide(dtype: Any) -> Any:
 
 
 def real(dtype: Any) -> Any:
-    return jnp.finfo(dtype).dtype  # type: ignore[no-untyped-call]
+    return jnp.finfo(dtype).dtype
 
 
 def widen(x: Any) -> jax.Array:
@@ -27,7 +27,7 @@ def widen(x: Any) -> jax.Array:
 def cast(x: Any, dtype: Any) -> jax.Array:
     # Not jnp.asarray alone: it is slow enough to show in the tracing of a thousand leaves.
     is_ready = isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type
-    return x if is_ready else jnp.asarray(x, dtype)  # type: ignore[no-any-return]
+    return x if is_ready else jnp.asarray(x, dtype)
 
 
 @jax.jit

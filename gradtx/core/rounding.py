@@ -29,7 +29,7 @@ def leaf_seeds(step: jax.Array, seed: int) -> Callable[[str], jax.Array]:
     return lambda path: lax.bitwise_xor(now(), name_hash(path))
 
 
-def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> jax.Array:
+def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> Any:
     """32 bits per element from its index alone, so equal on every replica and under any sharding.
 
     The high bits are the good ones. Streams of one seed share all but the last multiplication.
@@ -45,7 +45,7 @@ def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> jax
 
 def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: Any) -> jax.Array:
     """Mends `rounded` where `x` is subnormal in `dtype`, as float16 is below 6e-5."""
-    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    info = jnp.finfo(dtype)
     if info.nexp == 8:
         return rounded
     gap = float(info.smallest_subnormal)
@@ -54,14 +54,14 @@ def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: A
 
 def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     """The nearest value of `dtype`, as float32. XLA may delete a plain round trip of casts."""
-    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    info = jnp.finfo(dtype)
     return _on_subnormal_grid(x, lax.reduce_precision(x, info.nexp, info.nmant), dtype, jnp.round)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def stochastic(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
     """One of the two neighbours of `x` in `dtype`, such that the mean is `x`."""
-    dropped = 23 - jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
+    dropped = 23 - jnp.finfo(dtype).nmant
     exact = lax.bitcast_convert_type(x, jnp.uint32)
     # A carry could turn a GPU's NaN into -0.
     kept = jnp.where(jnp.isnan(x), exact, exact + (bits >> (32 - dropped))) >> dropped

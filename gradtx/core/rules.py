@@ -106,7 +106,8 @@ class Rule(Stage):
 
     def _init_buffer(self, key: str, initial: Any, ctx: Context) -> State:
         params = ctx.need_params(self)
-        values, scales = {}, {}
+        values: dict[str, Any] = {}
+        scales: dict[str, Any] = {}
         for path, leaf in ctx.leaves.items():
             if callable(initial):
                 keywords = {"setting": self.setting(leaf.members[0], ctx)} if self._setting else {}

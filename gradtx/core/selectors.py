@@ -2,13 +2,14 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from gradtx.core import trees
+from gradtx.core.calls import frozen
 from gradtx.core.trees import Leaves, PyTree
 
 Selector: TypeAlias = Any
@@ -24,7 +25,8 @@ class _Test:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Negation:
-    selector: Selector
+    selector: Selector = dataclasses.field(compare=False)
+    identity: Hashable  # the selector itself may be a dict or a list
 
     def __repr__(self) -> str:
         return f"all_but({self.selector!r})"
@@ -50,7 +52,7 @@ def all_but(selector: Selector) -> Selector:
 
     >>> tx = gradtx.adamw(1e-3, mask=gradtx.all_but(["*/bias", "*/scale"]))
     """
-    return _Negation(tuple(selector) if isinstance(selector, list) else selector)
+    return _Negation(selector, frozen(selector))
 
 
 def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
@@ -130,4 +132,4 @@ def _matches(pattern: str, path: str) -> bool:
 
 def _outline(leaf: Any) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)  # type: ignore[no-untyped-call]
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)

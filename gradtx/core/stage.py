@@ -37,10 +37,12 @@ class Record(dict[str, Leaves]):
     """The output of a fork: leaves by branch name."""
 
 
+def _branches(record: Record) -> tuple[Any, Any]:
+    return list(record.values()), tuple(record)
+
+
 jax.tree_util.register_pytree_node(
-    Record,
-    lambda record: (list(record.values()), tuple(record)),
-    lambda names, branches: Record(zip(names, branches, strict=True)),
+    Record, _branches, lambda names, branches: Record(zip(names, branches, strict=True))
 )
 
 

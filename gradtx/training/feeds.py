@@ -19,7 +19,7 @@ _BYTES_PER_CHUNK = 2**25
 class Chunk(NamedTuple):
     data: PyTree
     rows: Any  # for each step, what to take from the data; None for all of it
-    count: int  # how many of the rows are real
+    length: int  # how many of the rows are real
 
 
 class ArrayFeed:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -156,3 +157,24 @@ def minimize(
     check = (lambda: bool(stop(loop.run()))) if stop else None
     every = COUNT.check("check_every", check_every)
     return train(loop, STEPS.check("steps", steps), every, check, progress)
+
+
+def compare(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    optimizers: Mapping[str, GradientTransformation],
+    data: Any = None,
+    **options: Any,
+) -> dict[str, Run]:
+    """`fit`, or with no data `minimize`, for each optimizer, from one start on the same batches.
+
+    An iterator's batches are kept in memory for the later runs. Ctrl-C gives the runs so far.
+    """
+    count, runs = len(optimizers), {}
+    copies = itertools.tee(data, count) if is_stream(data) else [data] * count
+    for (name, tx), each in zip(optimizers.items(), copies, strict=True):
+        train = minimize if data is None else functools.partial(fit, data=each)
+        runs[name] = train(loss_fn, params, tx, **options)
+        if runs[name].status == "interrupted":
+            break
+    return runs

@@ -40,11 +40,11 @@ def _advance(problem: Problem, carry: Carry, chunk: Chunk, first: Any, key: Any)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return carry, jax.tree.map(put, both[1], record)
 
-    record = step.eval_shape(chunk.count, carry)[1]
+    record = step.eval_shape(chunk.length, carry)[1]
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(record))
     length = min(max(_BYTES_OF_RECORDS // size, 1), LONGEST_CHUNK)
     empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), record)
-    carry, records = lax.fori_loop(jnp.zeros_like(chunk.count), chunk.count, body, (carry, empty))
+    carry, records = lax.fori_loop(jnp.zeros_like(chunk.length), chunk.length, body, (carry, empty))
     return carry, records, all_finite(carry[0])
 
 
@@ -79,35 +79,35 @@ class Loop:
         self.room = len(records["loss"])
         return (
             carry,
-            jax.tree.map(lambda x: np.array(np.asarray(x)[: chunk.count]), records),
+            jax.tree.map(lambda x: np.array(np.asarray(x)[: chunk.length]), records),
             finite,
         )
 
     def advance(self, most: int) -> int | None:
         """Takes up to `most` steps. Returns the step at which it diverged, if it did."""
         chunk, began = self.feed.take(self.now.step, min(most, self.pace)), time.perf_counter()
-        if not chunk.count:
+        if not chunk.length:
             return None
         carry, records, finite = self._take(chunk)
-        rate = chunk.count / (time.perf_counter() - began)
+        rate = chunk.length / (time.perf_counter() - began)
         self.pace = int(min(max(rate * _SECONDS_PER_CHUNK, 1), self.room))
         sound = np.append(is_sound(records, carry[1]), bool(finite))
         if sound.all():
             self.before = self.now, chunk
-            self.note(carry, chunk.count, records)
+            self.note(carry, chunk.length, records)
             return None
         return self._step_back(chunk, int(sound.argmin()))
 
     def _step_back(self, chunk: Chunk, bad: int) -> int:
         """Replays up to the last good step. Testing each step in the loop would slow all runs."""
-        while bad > 1 and not self._take(chunk._replace(count=bad - 1))[2]:
+        while bad > 1 and not self._take(chunk._replace(length=bad - 1))[2]:
             bad -= 1  # under a guard, only the parameters themselves tell
         diverged_at = self.now.step + bad
         if not bad and self.before:
             self.now, chunk = self.before
-            bad = chunk.count
+            bad = chunk.length
         if bad:
-            carry, records, _ = self._take(chunk._replace(count=bad - 1))
+            carry, records, _ = self._take(chunk._replace(length=bad - 1))
             self.note(carry, bad - 1, records)
         return diverged_at
 

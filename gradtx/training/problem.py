@@ -1,7 +1,6 @@
 """One training step, from a loss function, an optimizer and a batch."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,7 +11,6 @@ from jax import Array, lax
 from gradtx.core import placement, trees
 from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import chain
-from gradtx.core.driver import ALL_EXTRAS
 from gradtx.core.norms import global_norm
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.stage import State
@@ -52,7 +50,7 @@ class Loss:
         constants = tuple(
             x if array is None else None for x, array in zip(leaves, arrays, strict=True)
         )
-        return cls(function, structure, constants, **flags), structure.unflatten(arrays)
+        return cls(function, structure, constants, **flags), jax.tree.unflatten(structure, arrays)
 
     def whole(self, params: PyTree) -> PyTree:
         """`params` with the constants put back."""
@@ -120,51 +118,21 @@ class Problem:
     def step(self, carry: Carry, data: PyTree, rows: Any, key: Any) -> tuple[Carry, dict[str, Any]]:
         """One step on the `rows` of `data`: all for `None`, or a vector, or one stacked batch."""
         params, state = carry
-        stage = stage_of(self.tx)
         loss_scale = metrics(state).get("loss_scale", 1.0)
 
-        def on_batch(function: Any) -> Any:
-            """`function(batch, share)`, where a partial batch has less than a full share."""
-
-            def run(rows: Any, share: float) -> Any:
-                take = functools.partial(
-                    jax.tree.map, lambda x: x.at[rows].get(mode="promise_in_bounds")
-                )
-                # `accumulate` weighs its micro-batches itself.
-                return function(
-                    data if rows is None else take(data), 1.0 if "weight" in stage.extras else share
-                )
-
-            if not self.remainder:
-                return run(rows, 1.0)
-            partial = functools.partial(run, rows[: self.remainder], self.remainder / len(rows))
-            return lax.cond(rows[-1] < 0, partial, functools.partial(run, rows, 1.0))
-
         def evaluate(batch: PyTree, share: float) -> Any:
-            if (
-                rows is None
-                and key is None
-                and stage.call.function is lbfgs
-                and "line_search" in state
-                and not self.loss.has_aux
-            ):
+            size = count_examples(batch) if self.loss.has_data else 1
+            if rows is None and key is None and self._has_searched(state):
                 reused = value_and_grad_from_state(lambda p: self.loss(p, batch, None)[0])
                 loss, grads = reused(params, state=state)
-                return loss, None, jax.tree.map(jnp.conj, grads), share, 1
-            size = (
-                len(jax.tree.leaves(batch)[0])
-                if "weight" in stage.extras and self.loss.has_data
-                else 1
-            )
+                return loss, None, jax.tree.map(jnp.conj, grads), share, size
             return *self.loss.gradient(params, batch, key, share * loss_scale), share, size
 
-        loss, aux, grads, share, size = on_batch(evaluate)
-        extras = {"value": loss * share, "weight": size}
-        if ALL_EXTRAS in stage.extras:
-            extras["grad"] = grads
-            extras["value_fn"] = lambda p: on_batch(
-                lambda batch, share: self.loss(p, batch, key)[0] * share
-            )
+        def value_fn(params: PyTree) -> Any:
+            return self._on_batch(lambda b, share: share * self.loss(params, b, key)[0], data, rows)
+
+        loss, aux, grads, share, size = self._on_batch(evaluate, data, rows)
+        extras = dict(value=loss * share, weight=size, grad=grads, value_fn=value_fn)
         updates, state = self.tx.update(grads, state, params, **extras)
 
         record = {"loss": loss, "grad_norm": global_norm(grads) / (share * loss_scale)}
@@ -172,6 +140,24 @@ class Problem:
         record |= {"aux": aux} if self.loss.has_aux else {}
         record |= {"path": params} if self.records_path else {}
         return (apply_updates(params, updates), state), record
+
+    def _has_searched(self, state: State) -> bool:
+        """Whether the state holds the loss and gradient at the very parameters of the next step."""
+        is_plain_lbfgs = stage_of(self.tx).call.function is lbfgs
+        return is_plain_lbfgs and "line_search" in state and not self.loss.has_aux
+
+    def _on_batch(self, function: Callable[[PyTree, float], Any], data: PyTree, rows: Any) -> Any:
+        """`function(batch, share)`, where a partial batch has less than a full share."""
+
+        def run(rows: Any, share: float = 1.0) -> Any:
+            batch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), data)
+            return function(batch, share)
+
+        if not self.remainder:
+            return function(data, 1.0) if rows is None else run(rows)
+        is_weighed = "weight" in stage_of(self.tx).extras  # by `accumulate`
+        share = 1.0 if is_weighed else self.remainder / len(rows)
+        return lax.cond(rows[-1] < 0, lambda: run(rows[: self.remainder], share), lambda: run(rows))
 
 
 def is_sound(record: dict[str, Any], state: State) -> Any:

@@ -24,7 +24,7 @@ def _zeros(param: Array, *summed: int) -> Array:
 def _mean_square(g: Array, axis: int) -> Array:
     """Limited as if g were `bounded`."""
     mean = jnp.mean(square(g), axis)
-    return jnp.minimum(mean, jnp.finfo(g.dtype).max / 2**32)  # type: ignore[no-untyped-call]
+    return jnp.minimum(mean, jnp.finfo(g.dtype).max / 2**32)
 
 
 @piece

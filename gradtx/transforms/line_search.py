@@ -50,7 +50,7 @@ def _cubic_minimum(a: _Point, b: _Point) -> Array:
 
 def _search(evaluate: Any, start: _Point, gradient: Leaves, limit: int) -> Any:
     """Nocedal and Wright's algorithms 3.5 and 3.6 in one loop, so the loss is compiled once."""
-    noise = 4 * jnp.finfo(start.value.dtype).eps * jnp.abs(start.value)  # type: ignore[no-untyped-call]
+    noise = 4 * jnp.finfo(start.value.dtype).eps * jnp.abs(start.value)
 
     def step(s: _Search) -> _Search:
         point, gradient = evaluate(s.trial)

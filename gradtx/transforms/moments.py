@@ -79,7 +79,7 @@ def sum_of_squares(initial_value: Factor = 0.0) -> Stage:
     """AdaGrad's accumulator s ← s + |g|²."""
 
     def rule(g: Array, s: Array) -> Pair:
-        s = jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max)  # type: ignore[no-untyped-call]
+        s = jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max)
         return s, s
 
     return Rule(rule, {"sum_of_squares": initial_value}, traits=Trait.SQUARES)

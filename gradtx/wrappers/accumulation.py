@@ -16,7 +16,7 @@ from gradtx.transforms.rescale import times
 
 
 @jax.jit
-def _blend(mean: Array, x: Array, share: Array, fresh: Array, go: Any) -> Array:
+def _blend(mean: Array, x: Array, share: Array, fresh: Array, go: Any) -> Any:
     """The running mean with `x` in it. `where`, since 0 * NaN would carry a bad window on."""
     # Cleared when a window opens, not when it closes: the step then reads the stored mean.
     start = jnp.where(fresh, 0, mean)

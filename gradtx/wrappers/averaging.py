@@ -100,12 +100,16 @@ def eval_params(state: State, params: PyTree) -> PyTree:
     >>> round(float(gradtx.eval_params(state, 3.0 + updates)), 5)
     2.0
     """
-    leaves, chosen = trees.flatten(params), {}
+    leaves = trees.flatten(params)
+    chosen: trees.Leaves = {}
     for kind in ("iterate", "slow", "average"):
         for key in (key for key in state if key.rpartition("/")[2] == kind):
             values = layouts.expand(state, key, leaves)
             if kind == "iterate":
-                b1, masters = state[f"{key}_weights"]["b1"], trees.present(state["master"])
+                b1, masters = (
+                    trees.present(state[f"{key}_weights"])["b1"],
+                    trees.present(state["master"]),
+                )
                 for path, z in values.items():
                     y = leaves[path]
                     y = rounding.exact_value(y, masters[path]) if path in masters else y

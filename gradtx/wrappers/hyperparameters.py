@@ -35,7 +35,7 @@ class Injected(Stage):
 
 def _is_hyperparameter(value: Any, annotation: Any) -> bool:
     if allowed := range_of(annotation):
-        return value is not None and not callable(value) and not allowed.whole
+        return value is not None and not callable(value) and not (allowed.whole or allowed.static)
     return isinstance(value, float | jax.Array) and jnp.ndim(value) == 0
 
 

@@ -118,7 +118,7 @@ class _View:
 
 def _barrier(x: Any) -> Any:
     """Keeps XLA from copying the whole rule back into the kernel of each member."""
-    return lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    return lax.optimization_barrier(x)
 
 
 @piece

@@ -30,6 +30,7 @@ def selected(selector):
         (g.all_but(g.leaves_where(lambda leaf: leaf.ndim >= 2)), BIASES),
         ({"bias": True, "layers": False}, {"bias"}),
         (lambda params: jax.tree.map(lambda x: x.ndim == 1, params), BIASES),
+        (g.all_but({"bias": True, "layers": False}), {"layers/0/bias"} | KERNEL),
         (True, BIASES | KERNEL),
         (False, set()),
     ],

@@ -80,15 +80,18 @@ MODEL = {
     "embed": {"embedding": (50, 8)},
     "conv": {"kernel": (3, 3, 2, 8), "bias": (8,)},
     "eqx_conv": {"weight": (8, 2, 3, 3), "bias": (8, 1, 1)},
-    "attention": {"query": {"kernel": (8, 2, 6), "bias": (2, 6)}, "out": {"kernel": (2, 6, 8)}},
+    "multi_head_attention": {
+        "query": {"kernel": (8, 2, 6), "bias": (2, 6)},
+        "out": {"kernel": (2, 6, 8)},
+    },
     "layers": {"mlp": {"kernel": (3, 8, 16)}, "gate": (3, 8)},
     "lm_head": {"kernel": (8, 50)},
 }
 AS_MATRICES = {
     "conv/kernel": (1, 18, 8),
     "eqx_conv/weight": (1, 8, 18),
-    "attention/query/kernel": (1, 8, 12),
-    "attention/out/kernel": (1, 12, 8),
+    "multi_head_attention/query/kernel": (1, 8, 12),
+    "multi_head_attention/out/kernel": (1, 12, 8),
     "layers/mlp/kernel": (3, 8, 16),
 }
 

@@ -18,7 +18,7 @@ AxesBySelector: TypeAlias = Mapping[Any, tuple[Any, Any]] | None
 
 _VECTOR = re.compile(r"(^|[/_])(bias|b|scale|gamma|beta|gain|offset)$|norm[^/]*/[^/]+$")
 _EMBEDDING = re.compile(r"embed|(^|[/_])(wte|wpe|emb|pos|position|positions|cls)([/_]|$)")
-_HEAD = re.compile(r"(^|/)(\w+_)?(head|logits|classifier|readout)(_\w+)?(/|$)")
+_HEAD = re.compile(r"(^|/)(\w+_)?(head|logits|classifier|readout)(_(\d+|proj|dense|layer))?(/|$)")
 _TOP_LAYER = re.compile(r"(params/)?(dense_|linear_?|fc_?|layers[/_]|)(\d+)/(kernel|weight|w)")
 _STACK = re.compile(r"scan\w*|\w*(layers|blocks|stack|stacked|experts)")
 _INTO_HEADS = re.compile(r"(^|/)(query|key|value|w?(q|k|v|qkv)(_proj)?)(/|$)")

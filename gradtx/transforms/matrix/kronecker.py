@@ -82,7 +82,7 @@ def scale_by_shampoo(
     def rule(
         m: Array, g: Array, sides: Sides, count: Array, setting: Axes, decay: Any, eps: Any
     ) -> Any:
-        def inverse_root(gram: Array, factor: Array) -> Array:
+        def inverse_root(gram: Array, factor: Array) -> Any:
             values, vectors = jnp.linalg.eigh(gram * gram.shape[-1])
             values = jnp.maximum(values, 0) + lax.stop_gradient(eps) * values[:, -1:]
             powers = jnp.where(values > 0, values, 1) ** (-0.5 / len(sides))

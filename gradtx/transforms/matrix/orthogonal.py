@@ -20,7 +20,9 @@ from gradtx.core.trees import Leaves
 from gradtx.transforms.matrix.axes import Axes, AxesBySelector, axes_from
 from gradtx.transforms.matrix.polar import polar_express, polar_factors
 
-Portion = Annotated[float, Range("a number in (0, 1]", lambda x: 0 < x <= 1, scheduled=False)]
+Portion = Annotated[
+    float, Range("a number in (0, 1]", lambda x: 0 < x <= 1, scheduled=False, static=True)
+]
 _ELEMENTS_PER_STACK = 2**26  # bounds the temporaries of one batch of products
 
 
@@ -38,8 +40,8 @@ def _spread(function: Any, stack: Array) -> Any:
     padded = jnp.pad(stack, [(0, -len(stack) % mesh.size), (0, 0), (0, 0)])
     # One mesh axis at a time, which XLA does by all-to-all. In one go it would gather the stack.
     free = PartitionSpec.UNCONSTRAINED
-    stops = [PartitionSpec(mesh.axis_names[:n], free, free) for n in range(1, len(mesh.shape))]  # type: ignore[no-untyped-call]
-    dealt = PartitionSpec(mesh.axis_names)  # type: ignore[no-untyped-call]
+    stops = [PartitionSpec(mesh.axis_names[:n], free, free) for n in range(1, len(mesh.shape))]
+    dealt = PartitionSpec(mesh.axis_names)
 
     def via(specs: Any, x: Array) -> Array:
         for spec in specs:

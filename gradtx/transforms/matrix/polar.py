@@ -6,7 +6,6 @@ step the p that is closest to 1, in the worst case, on the interval that holds t
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -105,7 +104,7 @@ def _newton_schulz(x: Array, coefficients: Coefficients, tight: bool, dtype: Any
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def polar_factors(matrices: Array, coefficients: Sequence[Any], tight: bool) -> Array:
+def polar_factors(matrices: Array, coefficients: Coefficients, tight: bool) -> Array:
     """The approximate polar factor of each matrix in a stack."""
 
     def using(dtype: Any) -> Any:

@@ -1,0 +1,144 @@
+"""Many runs in one `vmap`, each in a lane of its own."""
+
+import functools
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx.core.trees import PyTree
+from gradtx.training.batching import Order, as_arrays, is_stream
+from gradtx.training.feeds import LONGEST_CHUNK, ArrayFeed, Chunk
+from gradtx.training.fitting import count_steps
+from gradtx.training.problem import Carry, Loss, Problem, all_finite, is_sound, key_at, own
+from gradtx.training.runs import Run, joined
+
+
+class _Lane(NamedTuple):
+    rate: Any
+    key: Any
+    carry: Carry
+    last_sound: Carry  # the last carry whose loss was finite
+    sound_steps: Any
+
+
+def _at_rate(optimizer: Any, rate: Any) -> Any:
+    return own(optimizer if rate is None else optimizer(rate))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _advance(
+    loss: Loss, optimizer: Any, remainder: int, lanes: _Lane, chunk: Chunk, first: Any
+) -> Any:
+    def run(lane: _Lane, rows: Any) -> Any:
+        problem = Problem(loss, _at_rate(optimizer, lane.rate), remainder)
+
+        @jax.jit
+        def step(index: Any, carry: Carry) -> Any:
+            at = None if rows is None else rows[index]
+            return problem.step(carry, chunk.data, at, key_at(lane.key, first + index))
+
+        def body(index: Any, both: tuple[_Lane, Any]) -> Any:
+            now, records = both
+            carry, record = step(index, now.carry)
+            sound = (now.sound_steps == first + index) & is_sound(record, carry[1])
+            kept = jax.tree.map(functools.partial(jnp.where, sound), now.carry, now.last_sound)
+            records = {name: records[name].at[index].set(x) for name, x in record.items()}
+            return now._replace(
+                carry=carry, last_sound=kept, sound_steps=now.sound_steps + sound
+            ), records
+
+        shapes = step.eval_shape(chunk.length, lane.carry)[1]
+        empty = {name: jnp.zeros(LONGEST_CHUNK, x.dtype) for name, x in shapes.items()}
+        return lax.fori_loop(0 * chunk.length, chunk.length, body, (lane, empty))
+
+    has_own_rows = chunk.rows is not None and chunk.rows.ndim == 3
+    return jax.vmap(run, (0, 0 if has_own_rows else None))(lanes, chunk.rows)
+
+
+@jax.jit
+def _stacked(lanes: list[_Lane]) -> Any:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *lanes)
+
+
+def _finished(lane: _Lane, loss: Loss, steps: int, history: dict[str, Any]) -> Run:
+    carry, outcome = lane.carry, dict[str, Any]()
+    if (sound := int(lane.sound_steps)) < steps or not all_finite(carry[0]):
+        carry, steps = lane.last_sound, max(sound - 1, 0)
+        outcome = {"status": "diverged", "diverged_at": sound}
+    params, state = jax.device_put(carry)
+    history = {name: x[:steps] for name, x in history.items()}
+    return Run(loss.whole(params), state, steps, history, **outcome)
+
+
+def sweep(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    optimizer: Any,
+    data: PyTree,
+    *,
+    rates: Sequence[float] | None = None,
+    seeds: Sequence[int] | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    replace: bool = False,
+    key: jax.Array | None = None,
+) -> dict[Any, Run]:
+    """One run for each rate or each seed, all in one `vmap`. The other arguments are `fit`'s.
+
+    With `rates`, `optimizer` is a function from a rate to a transformation, such as `gradtx.adam`.
+    With `seeds` it is a transformation. Each seed orders the batches and is folded into `key`, and
+    `params` may be a function from `jax.random.key(seed)` to the start. Given both, it runs every
+    pair, keyed by `(rate, seed)`. A run that diverges does not disturb the others.
+
+    >>> def loss(w, x):
+    ...     return jnp.mean((w - x) ** 2)
+    >>> runs = gradtx.sweep(loss, 0.0, gradtx.sgd, jnp.ones(8), rates=[0.5, 1e9], steps=9)
+    >>> [run.status for run in runs.values()]
+    ['finished', 'diverged']
+    """
+    if is_stream(data):
+        raise TypeError("sweep needs arrays, not an iterator. compare takes either.")
+    axes = {"rate": rates, "seed": seeds}
+    given = {name: np.asarray(x).tolist() for name, x in axes.items() if x is not None}
+    if not given or not all(given.values()):
+        raise ValueError("sweep needs a list of rates=, of seeds=, or both.")
+    if callable(optimizer) != (rates is not None):
+        raise TypeError("optimizer is a function of the rate if rates= is given, else a pair.")
+    pairs = list(itertools.product(given.get("rate", [None]), given.get("seed", [0])))
+    data = jax.tree.map(jnp.asarray, as_arrays(data))
+    feeds = {seed: ArrayFeed(data, Order.of(data, batch_size, replace, seed)) for _, seed in pairs}
+    order = next(iter(feeds.values())).order
+    total = count_steps(steps, epochs, order)
+
+    starts, makes_params = [], inspect.isroutine(params) or isinstance(params, functools.partial)
+    for rate, seed in pairs:
+        loss, arrays = Loss.of(loss_fn, params(jax.random.key(seed)) if makes_params else params)
+        carry = arrays, _at_rate(optimizer, rate).init(arrays)
+        its_key = key if seeds is None else key_at(key, seed)
+        starts.append(_Lane(rate, its_key, carry, carry, np.int32(0)))
+    lanes = _stacked(starts)
+
+    step, pieces = 0, []
+    while step < total:
+        chunks = {seed: feed.take(step, total - step) for seed, feed in feeds.items()}
+        chunk = next(iter(chunks.values()))
+        if len(feeds) > 1 and chunk.rows is not None:
+            chunk = chunk._replace(rows=np.stack([chunks[seed].rows for _, seed in pairs]))
+        lanes, records = _advance(loss, optimizer, order.remainder, lanes, chunk, step)
+        pieces.append({name: np.asarray(x).T[: chunk.length] for name, x in records.items()})
+        step += chunk.length
+
+    history, lanes, runs = joined(pieces), jax.device_get(lanes._replace(key=None)), {}
+    for index, name in enumerate(itertools.product(*given.values())):
+        lane = jax.tree.map(operator.itemgetter(index), lanes)
+        its_history = {entry: x[:, index] for entry, x in history.items()}
+        runs[name if len(name) > 1 else name[0]] = _finished(lane, loss, total, its_history)
+    return runs
