@@ -42,19 +42,18 @@ def core():
     step_header("Jitted")
     for tree in ["tiny MLP", "1,000 leaves", "ResNet-50", "28M", "124M"]:
         versus("clip + AdamW", tree, clipped)
-        versus("AdamW", tree, adamw)
     for tree in ["tiny MLP", "1,000 leaves", "28M"]:
+        versus("AdamW", tree, adamw)
         versus("SGD", tree, lambda library: library.sgd(0.1))
 
 
 def interfaces():
     """Outside `jit`, in a scan, and as part of a whole training step."""
     step_header("Other interfaces")
-    for tree in ["tiny MLP", "1,000 leaves", "ResNet-50", "28M"]:
+    for tree in ["tiny MLP", "1,000 leaves", "28M"]:
         versus("clip + AdamW, eager", tree, clipped, eager)
         versus("AdamW, eager", tree, adamw, eager)
-    for tree in ["tiny MLP", "28M"]:
-        versus("clip + AdamW, 20 steps scanned", tree, clipped, scanned)
+    versus("clip + AdamW, 20 steps scanned", "tiny MLP", clipped, scanned)
 
     def whole_step(tx, tree):
         params = language_model.init(0, layers=6, width=512, vocabulary=8192)
@@ -128,8 +127,9 @@ def compact():
         step_header(f"Compact state, {tree}", "float32 Optax")
         for work, make in [("AdamW", adamw), ("clip + AdamW", clipped)]:
             tx, peer = make(gradtx), jitted(make(optax), tree)
-            modes = {"float32": (tx, "float32"), "6 bytes": (lean(tx), "bfloat16")}
-            if tree != "1B":
+            modes = {"float32": (tx, "float32")} if ON_GPU else {}
+            modes["6 bytes"] = lean(tx), "bfloat16"
+            if tree != "1B" and make is clipped:
                 modes["bfloat16 state"] = gradtx.compress(tx, "bfloat16"), "float32"
                 modes["int8 state"] = gradtx.compress(tx, "int8"), "float32"
                 modes["bfloat16 weights"] = tx, "bfloat16"

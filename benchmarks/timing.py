@@ -42,7 +42,7 @@ def race(*runs, rounds=9, multiple=1):
     counts = [multiple * max(1, round(0.03 / seconds)) for seconds in estimates]
     samples = [
         [timed(run, count)[0] / count for run, count in zip(runs, counts, strict=True)]
-        for _ in range(rounds if max(estimates) < 0.5 else 5)
+        for _ in range(rounds if max(estimates) < 0.5 else 3)
     ]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 

@@ -17,7 +17,7 @@ MICRO_BATCHES = 2
 
 
 def optimizer(steps):
-    rate = gradtx.warmup_cosine_decay_schedule(0.0, 1e-2, steps // 10, steps)
+    rate = gradtx.warmup_cosine_decay_schedule(0.0, 4e-3, steps // 10, steps)
     adamw = gradtx.adamw(rate, b2=0.95, weight_decay=0.1, mask="*/kernel")
     clipped = gradtx.chain(gradtx.clip_by_global_norm(1.0), adamw)
     return gradtx.accumulate(gradtx.skip_nonfinite(clipped), MICRO_BATCHES)

@@ -43,7 +43,10 @@ def _climb(
         mean = previous + (1 - decay) / (1 - decay ** (step + 1)) * (record["loss"] - previous)
         smoothed = smoothed.at[step].set(mean)
         start = smoothed[jnp.minimum(step, steps // 10)]  # by then the average has settled
-        going = mean <= start + 3 * jnp.maximum(jnp.abs(start), start - jnp.min(smoothed))
+        # Diverged: far above the start, or back at it after a real fall, as when all units die.
+        fall = start - jnp.min(smoothed)
+        has_fallen = (fall > jnp.abs(start) / 2) & (step > steps // 10)
+        going = mean <= start + jnp.where(has_fallen, 0, 3 * jnp.abs(start))
         return step + 1, carry, losses.at[step].set(record["loss"]), smoothed, going
 
     empty = jnp.full(steps, jnp.inf, float)
