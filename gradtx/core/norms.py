@@ -166,7 +166,7 @@ def _compiled_global_norm(leaves: list[jax.Array]) -> jax.Array:
     batches: dict[Any, list[jax.Array]] = {}
     parts = []
     for x in leaves:
-        if x.size <= _SMALL_LEAF and not placement.on_mesh(x):
+        if len(leaves) > _LEAVES_PER_BATCH and x.size <= _SMALL_LEAF and not placement.on_mesh(x):
             batches.setdefault(x.dtype, []).append(x)
         else:
             parts.append(x)
