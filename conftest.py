@@ -1,11 +1,14 @@
 """Settings shared by the tests and the doctests."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import gradtx
 
+gc.set_threshold(200_000)  # tracing makes many objects, and JAX's caches make collections slow
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -169,7 +169,7 @@ def test_packed_and_compressed(name):
                 wrap(tx)
         return
     # "int8" leaves small leaves in float32, so only packing can change their results.
-    params, stream = problem({"a": (4, 6), "b": (4, 6), "large": (8, 600)})
+    params, stream = problem({"first": (4, 6), "second": (4, 6), "large": (8, 600)})
     plain, _ = scan(tx, params, stream, **EXTRA)
     compact, state = scan(g.compress(g.packed(tx), "int8"), params, stream, **EXTRA)
     large, moved = compact.pop("large") - plain["large"], plain.pop("large") - params["large"]

@@ -120,7 +120,7 @@ def test_loss_scale_rescues_float16_gradients():
         return 1e-9 * w.astype("float32") ** 2
 
     start, tx = jnp.float16(1), g.sgd(1e7)
-    assert g.minimize(loss, start, tx, steps=50).params == 1
+    assert jax.grad(loss)(start) == 0
     run = g.minimize(loss, start, g.dynamic_loss_scale(tx, initial_scale=2.0**48), steps=54)
     assert run.status == "finished" and run.state["skipped_steps"] == 4
     assert_close(run.params, 0.98**50, 2e-3)
