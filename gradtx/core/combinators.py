@@ -90,6 +90,11 @@ def _check_decay_order(stage: Stage) -> None:
             )
 
 
+def _bounded_apart(x: jax.Array) -> Any:
+    """`bounded`, spelled differently: XLA would store one result for RMSProp's two kernels."""
+    return -bounded(-x)
+
+
 class Fork(Stage):
     is_leafwise = True
 
@@ -102,13 +107,16 @@ class Fork(Stage):
         _refuse_gates(self, "in a branch of a fork")
 
     def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        if Trait.SQUARES in self.traits:
-            # For every branch: were only the second moment limited, Adam's ratio would explode.
-            updates = jax.tree.map(bounded, updates)
         if self.splits:
             record = Record(dict.fromkeys(self.branches, updates))
         else:
             record = Record(with_branches(updates, self.branches, self))
+        if Trait.SQUARES in self.traits:
+            # For every branch: were only the second moment limited, Adam's ratio would explode.
+            pairs = zip(self.branches, self.children, strict=True)
+            bare = [name for name, child in pairs if self.splits and not child.names]
+            for name, tree in record.items():
+                record[name] = jax.tree.map(_bounded_apart if name in bare else bounded, tree)
         changes: State = {}
         for index, name in enumerate(self.branches):
             result, more = self.run(index, record[name], state, ctx)

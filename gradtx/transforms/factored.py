@@ -21,10 +21,13 @@ def _zeros(param: Array, *summed: int) -> Array:
     return jnp.zeros(shape, placement.real(param.dtype))
 
 
+def _limited(squares: Array) -> Array:
+    """As if g had been `bounded(g, 2**32)` before it was squared, which XLA would have stored."""
+    return jnp.minimum(squares, jnp.finfo(squares.dtype).max / 2**32)
+
+
 def _mean_square(g: Array, axis: int) -> Array:
-    """Limited as if g were `bounded`."""
-    mean = jnp.mean(square(g), axis)
-    return jnp.minimum(mean, jnp.finfo(g.dtype).max / 2**32)
+    return _limited(jnp.mean(square(g), axis))
 
 
 @piece
@@ -83,10 +86,9 @@ def scale_by_axis_maxima(eps: NonNegative) -> Stage:
         return [tuple(a for a in range(x.ndim) if a != axis) for axis in range(max(x.ndim, 1))]
 
     def rule(g: Array, maxima: list[Array], eps: Any) -> tuple[Array, list[Array]]:
-        g = bounded(g, 2**32)
         covers = map(lax.expand_dims, maxima, others(g))
-        s = functools.reduce(jnp.minimum, covers) + square(g)
-        return over_root(g, s, 0.0, eps), [jnp.max(s, axes) for axes in others(g)]
+        s = _limited(functools.reduce(jnp.minimum, covers) + square(g))
+        return over_root(bounded(g, 2**32), s, 0.0, eps), [jnp.max(s, axes) for axes in others(g)]
 
     return Rule(
         rule,
