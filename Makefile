@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+AUDIT_PYTHON ?= python3.12
+AUDIT_VENV ?= .venv-audit
 
-.PHONY: demo test lint benchmark gpu notebooks
+.PHONY: demo test lint benchmark audit gpu notebooks
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.digits
@@ -17,6 +19,15 @@ lint: $(VENV)/has-dev
 
 benchmark: $(VENV)/has-dev
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# Compiles for an H100 with no GPU. It installs 1.4 GB, and needs Linux and Python 3.12 or later.
+audit: $(AUDIT_VENV)/ready
+	$(AUDIT_VENV)/bin/python -m benchmarks.audit $(ROWS)
+
+$(AUDIT_VENV)/ready: benchmarks/audit/requirements.txt
+	$(AUDIT_PYTHON) -m venv $(AUDIT_VENV)
+	$(AUDIT_VENV)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 # PYTHON must already have a CUDA build of JAX, and the dev extra.
 gpu:

@@ -1,0 +1,1 @@
+"""What the H100 compiler makes of a step: bytes moved, kernels, memory and collectives."""

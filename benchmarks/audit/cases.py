@@ -1,0 +1,100 @@
+"""The programs that the audit compiles, and the bound on each count."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import optax
+
+import gradtx
+from benchmarks import llama
+
+SMALL = dict(width=1024, hidden=2048, key_heads=2, vocabulary=4096)
+
+
+def _unstacked(dtype):
+    params = llama.shapes(dtype, layers=2, **SMALL)
+    layer = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], dtype), params["layers"])
+    return params | {"layers": [layer] * 2}
+
+
+TREES = {
+    "unstacked": _unstacked,
+    "stacked": lambda dtype: llama.shapes(dtype, layers=8, **SMALL),
+    "experts": lambda dtype: {"experts": jax.ShapeDtypeStruct((64, 1024, 2048), dtype)},
+    "8B": lambda dtype: llama.shapes(dtype, **llama.LLAMA_8B),
+}
+
+
+@dataclasses.dataclass
+class Case:
+    """Bounds are in bytes per parameter on one device, but for `kernels`."""
+
+    name: str
+    tx: object
+    peer: object = None  # Optax's, on float32 weights
+    tree: str = "unstacked"
+    dtype: str = "float32"
+    devices: int = 1
+    bounds: dict = dataclasses.field(default_factory=dict)
+    costly_share: float = 1.0  # how often a branch takes its costliest way
+    spec_of: Callable = lambda x: jax.P(*[None] * (x.ndim - 2), *["x"] * (x.ndim > 1))
+
+
+def adamw(library):
+    return library.adamw(1e-3)
+
+
+def clipped(library):
+    return library.chain(library.clip_by_global_norm(1.0), adamw(library))
+
+
+def lean(tx):
+    return gradtx.stochastic_rounding(gradtx.compress(tx, "int8"))
+
+
+def optimizer_steps():
+    ours, theirs, narrow = clipped(gradtx), clipped(optax), {"dtype": "bfloat16"}
+    for tree in ("unstacked", "stacked"):
+        yield Case("AdamW", adamw(gradtx), adamw(optax), tree)
+        yield Case("clip + AdamW", ours, theirs, tree)
+        yield Case(
+            "guard + clip + AdamW",
+            gradtx.skip_nonfinite(ours),
+            optax.apply_if_finite(theirs, 5),
+            tree,
+        )
+        yield Case("clip + AdamW, int8 state", gradtx.compress(ours, "int8"), None, tree)
+        yield Case("AdamW, 6 bytes", lean(adamw(gradtx)), None, tree, **narrow)
+        yield Case("clip + AdamW, 6 bytes", lean(ours), None, tree, **narrow)
+    bfloat16 = gradtx.stochastic_rounding(gradtx.compress(ours, "bfloat16"))
+    yield Case("clip + AdamW, 8 bytes", bfloat16, **narrow)
+    yield Case("clip + AdamW, master copy", ours, **narrow)
+    yield Case(
+        "accumulate 4", gradtx.accumulate(ours, 4), optax.MultiSteps(theirs, 4), costly_share=0.25
+    )
+    for name in ("lamb", "adafactor", "lion"):
+        yield Case(name, getattr(gradtx, name)(1e-3), getattr(optax, name)(1e-3))
+    yield Case("muon", gradtx.muon(1e-3), optax.contrib.muon(1e-3))
+    yield Case("clip + AdamW", ours, theirs, devices=8)
+    yield Case("clip + AdamW, int8 state", gradtx.compress(ours, "int8"), devices=8)
+    yield Case("clip + AdamW, 6 bytes", lean(ours), None, "stacked", devices=8, **narrow)
+    yield Case("muon", gradtx.muon(1e-3), None, "experts", devices=8, spec_of=lambda x: jax.P("x"))
+    for make in (gradtx.soap, gradtx.shampoo):
+        yield Case(make.__name__, make(1e-3), None, "stacked", devices=8, costly_share=0.1)
+
+
+def training_steps():
+    ours, narrow = clipped(gradtx), {"tree": "8B", "dtype": "bfloat16"}
+    muon = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.muon(1e-3))
+    for devices in (1, 8):
+        yield Case("clip + AdamW", ours, clipped(optax), "8B", devices=devices)
+        yield Case("clip + AdamW, 6 bytes", lean(ours), devices=devices, **narrow)
+        yield Case("clip + Muon, 5 bytes", lean(muon), devices=devices, **narrow)
+    yield Case(
+        "clip + AdamW, 8 bytes",
+        gradtx.stochastic_rounding(gradtx.compress(ours, "bfloat16")),
+        **narrow,
+    )
+    yield Case("accumulate, 6 bytes", lean(gradtx.accumulate(ours, 4)), **narrow)
