@@ -4,10 +4,12 @@ import gc
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import pytest
 
 import gradtx
 
+matplotlib.use("agg")
 gc.set_threshold(200_000)  # tracing makes many objects, and JAX's caches make collections slow
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -3,10 +3,21 @@
 from gradtx import plots
 from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import along, chain, fork, identity, masked, named
-from gradtx.core.norms import global_norm
-from gradtx.core.pair import GradientTransformation
-from gradtx.core.rules import join, leafwise
-from gradtx.core.selectors import all_but, leaves_where
+from gradtx.core.declarations import (
+    Buffer,
+    Hyperparameter,
+    Keyword,
+    LayerIndex,
+    RandomKey,
+    Recomputed,
+    Scalar,
+    Statistic,
+)
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pieces import join, leafwise
+from gradtx.core.runner import Runner
+from gradtx.core.wrapper import Wrapper
+from gradtx.numerics.shards import global_norm
 from gradtx.optimizers.adam_variants import (
     adabelief,
     adamax,
@@ -45,9 +56,12 @@ from gradtx.schedules import (
     warmup_exponential_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from gradtx.selectors import all_but, leaves_where
 from gradtx.state.description import describe
+from gradtx.state.evaluation import eval_params
+from gradtx.state.from_optax import from_optax, to_optax
 from gradtx.state.metrics import metrics
-from gradtx.state.transfer import carry_over, from_optax, to_optax
+from gradtx.state.transfer import carry_over
 from gradtx.training.batching import batches
 from gradtx.training.diagnostics import find_spikes, gradient_noise
 from gradtx.training.fitting import compare, fit, minimize
@@ -61,17 +75,20 @@ from gradtx.transforms.clipping import (
     clip_by_block_rms,
     clip_by_global_norm,
 )
+from gradtx.transforms.compression import compress, stochastic_rounding
+from gradtx.transforms.corrections import bias_correction, nesterov_correction
+from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.factored import scale_by_factored_rms
 from gradtx.transforms.line_search import value_and_grad_from_state
+from gradtx.transforms.matrix.axes import MatrixAxes
+from gradtx.transforms.matrix.basis import in_basis
 from gradtx.transforms.matrix.kronecker import in_eigenbasis, scale_by_shampoo
 from gradtx.transforms.matrix.orthogonal import orthogonalize
 from gradtx.transforms.matrix.rows import normalize_rows
 from gradtx.transforms.moments import (
-    bias_correction,
     difference,
     divide_by_root,
     momentum,
-    nesterov_correction,
     running_maximum,
     second_moment,
     sum_of_squares,
@@ -80,9 +97,9 @@ from gradtx.transforms.moments import (
 from gradtx.transforms.noise import add_noise, centralize
 from gradtx.transforms.projection import project_onto_ball, project_onto_box
 from gradtx.transforms.scaling import (
-    add_decayed_weights,
     graft,
     scale,
+    scale_by_layer,
     scale_by_learning_rate,
     scale_by_param_block_rms,
     scale_by_path,
@@ -92,12 +109,12 @@ from gradtx.transforms.scaling import (
     set_to_zero,
 )
 from gradtx.transforms.step_sizes import reduce_on_plateau
-from gradtx.transforms.storage import compress, stochastic_rounding
 from gradtx.wrappers.accumulation import accumulate
-from gradtx.wrappers.averaging import average_params, eval_params, lookahead, schedule_free
+from gradtx.wrappers.averaging import average_params, lookahead, schedule_free
 from gradtx.wrappers.caution import cautious
+from gradtx.wrappers.devices import in_shard_map
 from gradtx.wrappers.groups import freeze, partition
-from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite
+from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite, skip_spikes
 from gradtx.wrappers.hyperparameters import inject_hyperparams, set_hyperparams
 from gradtx.wrappers.packing import packed
 
@@ -111,11 +128,25 @@ __all__ = [
     "masked",
     "named",
     "identity",
-    "join",
-    "leafwise",
     "global_norm",
     "leaves_where",
     "all_but",
+    # Writing your own
+    "leafwise",
+    "join",
+    "in_basis",
+    "piece",
+    "Buffer",
+    "Scalar",
+    "Hyperparameter",
+    "Statistic",
+    "Keyword",
+    "RandomKey",
+    "MatrixAxes",
+    "LayerIndex",
+    "Recomputed",
+    "Wrapper",
+    "Runner",
     # Pieces
     "momentum",
     "trace",
@@ -135,6 +166,7 @@ __all__ = [
     "scale_by_schedule",
     "scale_by_learning_rate",
     "scale_by_path",
+    "scale_by_layer",
     "scale_by_sign",
     "scale_by_trust_ratio",
     "scale_by_param_block_rms",
@@ -199,6 +231,7 @@ __all__ = [
     "freeze",
     "accumulate",
     "skip_nonfinite",
+    "skip_spikes",
     "dynamic_loss_scale",
     "inject_hyperparams",
     "set_hyperparams",
@@ -210,6 +243,7 @@ __all__ = [
     "compress",
     "stochastic_rounding",
     "packed",
+    "in_shard_map",
     # Schedules
     "constant_schedule",
     "linear_schedule",

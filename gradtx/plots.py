@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.checks import COUNT, Schedule
+from gradtx.arguments.checks import COUNT, Schedule
+from gradtx.arguments.glossary import documented
 from gradtx.training.diagnostics import find_spikes
 from gradtx.training.rate_finder import RateCurve
 from gradtx.training.runs import Run
@@ -56,8 +57,20 @@ def _points(run: Run) -> np.ndarray:
     return points
 
 
+@documented
 def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) -> "Axes":
-    """The path of each run over the contours of a function of two parameters."""
+    """Draws the path of each run over the contours of a function of two parameters.
+
+    Args:
+        function: The function that was minimized.
+        runs: A `Run`, or a dict of them, made with `record_path=True`.
+
+    Examples:
+        >>> def bowl(p):
+        ...     return p[0] ** 2 + 10 * p[1] ** 2
+        >>> run = gradtx.minimize(bowl, jnp.ones(2), gradtx.sgd(0.08), steps=20, record_path=True)
+        >>> ax = gradtx.plots.paths(bowl, run)
+    """
     from jax.flatten_util import ravel_pytree
 
     ax, labelled = _axes(ax, "first parameter", "second parameter"), _labelled(runs)
@@ -81,10 +94,19 @@ def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) 
     return _finish(ax)
 
 
+@documented
 def convergence(
     runs: Runs, name: str = "loss", smooth: int = 1, ax: "Axes | None" = None
 ) -> "Axes":
-    """One entry of each run's history against the step, averaged over `smooth` steps."""
+    """Draws the loss of each run against the step. Runs that blew up leave the top of the picture.
+
+    Args:
+        name: The entry of the history to draw, such as "validation_loss".
+        smooth: Averages over this many steps.
+
+    Examples:
+        >>> ax = gradtx.plots.convergence(gradtx.minimize(jnp.square, 8.0, gradtx.sgd(0.1), steps=9))
+    """
     ax, smooth = _axes(ax, "step", name.replace("_", " ")), COUNT.check("smooth", smooth)
     lowest, highest = np.inf, -np.inf
     for label, run in _labelled(runs):
@@ -100,18 +122,32 @@ def convergence(
             )
         ax.plot(steps, values, linewidth=1.3, label=label)
         lowest = np.nanmin(values, initial=lowest)
-        highest = np.nanmax(values[:1] if run.status == "diverged" else values, initial=highest)
+        # A run that blew up, to infinity or not, would flatten all the others.
+        finite = values[np.isfinite(values)]
+        if len(finite) and run.status != "diverged" and finite[-1] <= 10 * abs(finite[0]):
+            highest = max(highest, finite.max())
     if lowest >= 0:
         ax.set_yscale("log")
-        if ax.get_ylim()[1] > 100 * highest > 0:  # a diverged run would flatten all the others
+        if ax.get_ylim()[1] > 100 * highest > 0:
             ax.set_ylim(lowest / 2 or None, 10 * highest)
+    elif lowest < highest and ax.get_ylim()[1] - lowest > 10 * (highest - lowest):
+        ax.set_ylim(lowest - (highest - lowest) / 20, highest + (highest - lowest) / 2)
     return _finish(ax)
 
 
+@documented
 def schedules(
     named: Schedule | Mapping[str, Schedule], steps: int, ax: "Axes | None" = None
 ) -> "Axes":
-    """Each schedule over the first `steps` steps."""
+    """Draws schedules against the step.
+
+    Args:
+        named: A schedule, or a dict of them by name.
+        steps: The last step to draw.
+
+    Examples:
+        >>> ax = gradtx.plots.schedules(gradtx.cosine_decay_schedule(1e-3, 100), 100)
+    """
     ax = _axes(ax, "step", "value")
     counts = np.unique(np.linspace(0, COUNT.check("steps", steps), 2000).astype(np.int32))
     for label, schedule in named.items() if isinstance(named, Mapping) else [(None, named)]:
@@ -119,8 +155,19 @@ def schedules(
     return _finish(ax)
 
 
+@documented
 def rate_curve(curve: RateCurve, ax: "Axes | None" = None) -> "Axes":
-    """The result of `find_learning_rate`, with its suggestion marked."""
+    """Draws the loss against the learning rate, and marks the suggestion.
+
+    Args:
+        curve: The result of `find_learning_rate`.
+
+    Examples:
+        >>> def loss(w, x):
+        ...     return jnp.mean((w - x) ** 2)
+        >>> curve = gradtx.find_learning_rate(loss, -9.0, gradtx.sgd, jnp.arange(8.0), batch_size=2)
+        >>> ax = gradtx.plots.rate_curve(curve)
+    """
     ax = _axes(ax, "learning rate", "loss")
     ax.semilogx(curve.rates, curve.losses, color="0.8", linewidth=0.8)
     ax.semilogx(curve.rates, curve.smoothed, label="smoothed")
@@ -132,8 +179,17 @@ def rate_curve(curve: RateCurve, ax: "Axes | None" = None) -> "Axes":
     return _finish(ax)
 
 
+@documented
 def gradient_norms(runs: Runs, ax: "Axes | None" = None, **spike_options: Any) -> "Axes":
-    """Each run's gradient norm, with the steps that `find_spikes` picks circled."""
+    """Draws each run's gradient norm against the step, and circles its spikes.
+
+    Args:
+        **spike_options: The `window` and `factor` of `find_spikes`.
+
+    Examples:
+        >>> run = gradtx.minimize(jnp.square, 8.0, gradtx.sgd(0.1), steps=9)
+        >>> ax = gradtx.plots.gradient_norms(run)
+    """
     ax = _axes(ax, "step", "gradient norm")
     for label, run in _labelled(runs):
         norms = run.history["grad_norm"]

@@ -12,8 +12,8 @@ from typing import Any, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.calls import Call
-from gradtx.core.checks import (
+from gradtx.arguments.calls import Call
+from gradtx.arguments.checks import (
     STEPS,
     Count,
     Divisor,
@@ -25,6 +25,7 @@ from gradtx.core.checks import (
     checked,
     is_concrete,
 )
+from gradtx.arguments.glossary import documented
 
 P = ParamSpec("P")
 
@@ -47,6 +48,7 @@ class _Schedule:
 def _schedule(build: Callable[P, Schedule]) -> Callable[P, Schedule]:
     """Checks the arguments, and makes the schedule compare, pickle and print by them."""
 
+    @documented
     @functools.wraps(build)
     def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
         call = Call(construct, args, kwargs)
@@ -96,7 +98,16 @@ def _through(shape: Any, points: Sequence[tuple[int, Any]]) -> Schedule:
 
 @_schedule
 def constant_schedule(value: Value) -> Schedule:
-    """`value` at every step."""
+    """The same value at every step, for where a schedule is expected.
+
+    Args:
+        value: That value.
+
+    Examples:
+        >>> schedule = gradtx.constant_schedule(0.5)
+        >>> [round(float(schedule(step)), 3) for step in range(2)]
+        [0.5, 0.5]
+    """
     return lambda count: jnp.full(count.shape, value, float)
 
 
@@ -108,9 +119,18 @@ def polynomial_schedule(
     transition_steps: Steps,
     transition_begin: Steps = 0,
 ) -> Schedule:
-    """(init - end) · (1 - t / transition_steps)^power + end, with t from `transition_begin`.
+    """A power curve from one value to another.
 
-    With `transition_steps=0` it stays at `init_value`, as in Optax.
+        (init_value - end_value) · (1 - t / transition_steps)^power + end_value
+
+    Args:
+        power: 1 is a straight line. A higher one changes faster at first.
+        transition_steps: How many steps the change takes. With 0 it stays at `init_value`.
+
+    Examples:
+        >>> schedule = gradtx.polynomial_schedule(1.0, 0.0, 2, 2)
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [1.0, 0.25, 0.0, 0.0]
     """
 
     def schedule(count: jax.Array) -> Any:
@@ -126,10 +146,15 @@ def polynomial_schedule(
 def linear_schedule(
     init_value: Value, end_value: Value, transition_steps: Steps, transition_begin: Steps = 0
 ) -> Schedule:
-    """A straight line from `init_value` to `end_value`.
+    """A straight line from one value to another.
 
-    >>> gradtx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6))
-    Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
+    Args:
+        transition_steps: How many steps the change takes. With 0 it stays at `init_value`.
+
+    Examples:
+        >>> schedule = gradtx.linear_schedule(1.0, 0.0, 4)
+        >>> [round(float(schedule(step)), 3) for step in range(6)]
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
@@ -143,9 +168,19 @@ def exponential_decay(
     staircase: bool = False,
     end_value: Value | None = None,
 ) -> Schedule:
-    """init · decay_rate^(t / transition_steps), stopping at `end_value` if there is one.
+    """A value that shrinks, or grows, by the same factor in equal times.
 
-    `staircase` rounds the exponent down. A `transition_steps` or `decay_rate` of 0 means no decay.
+        init_value · decay_rate^(t / transition_steps)
+
+    Args:
+        transition_steps: The number of steps in which it changes by `decay_rate`. 0 means never.
+        decay_rate: That factor. 0 means no change, as in Optax.
+        end_value: The value at which it stops, if any.
+
+    Examples:
+        >>> schedule = gradtx.exponential_decay(1.0, 1, 0.5, end_value=0.2)
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [1.0, 0.5, 0.25, 0.2]
     """
 
     def schedule(count: jax.Array) -> Any:
@@ -167,25 +202,50 @@ def exponential_decay(
 
 @_schedule
 def step_decay_schedule(init_value: Value, step_size: Count, factor: Divisor = 0.1) -> Schedule:
-    """Multiplies by `factor` every `step_size` steps, like PyTorch's StepLR.
+    """A value that drops at regular times, like PyTorch's StepLR.
 
-    >>> gradtx.step_decay_schedule(1.0, 2, 0.5)(jnp.arange(5))
-    Array([1.  , 1.  , 0.5 , 0.5 , 0.25], dtype=float32)
+    Args:
+        step_size: The number of steps between two drops.
+        factor: What each drop multiplies it by.
+
+    Examples:
+        >>> schedule = gradtx.step_decay_schedule(1.0, 2, 0.5)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
     """
     return exponential_decay(init_value, step_size, factor, staircase=True)
 
 
 @_schedule
 def inverse_time_schedule(init_value: Value, decay_steps: Divisor = 1.0) -> Schedule:
-    """init / (1 + t / decay_steps): the 1/t rate of Robbins and Monro (1951)."""
+    """The 1/t learning rate of Robbins and Monro (1951).
+
+        init_value / (1 + t / decay_steps)
+
+    Args:
+        decay_steps: The step at which it has halved.
+
+    Examples:
+        >>> schedule = gradtx.inverse_time_schedule(1.0)
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [1.0, 0.5, 0.333, 0.25]
+    """
     return lambda count: init_value / (1 + _float(count) / decay_steps)
 
 
 @_schedule
 def inverse_sqrt_schedule(peak_value: Value, warmup_steps: Steps = 0) -> Schedule:
-    """A line from 0 to the peak, then peak · √(warmup_steps / t) (Vaswani et al., 2017).
+    """The first transformer's schedule (Vaswani et al., 2017): a line up from 0, and then
 
-    With no warmup it is peak / √(t + 1).
+        peak_value · √(warmup_steps / t)
+
+    Args:
+        warmup_steps: The number of steps up to the peak. With 0 it is peak_value / √(t + 1).
+
+    Examples:
+        >>> schedule = gradtx.inverse_sqrt_schedule(1.0, 2)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [0.0, 0.5, 1.0, 0.816, 0.707]
     """
     scale = max(warmup_steps, 1)
     return _warm_up(
@@ -197,7 +257,19 @@ def inverse_sqrt_schedule(peak_value: Value, warmup_steps: Steps = 0) -> Schedul
 def cosine_decay_schedule(
     init_value: Value, decay_steps: Count, alpha: Value = 0.0, exponent: Factor = 1.0
 ) -> Schedule:
-    """Half a cosine from `init_value` to `alpha * init_value` (Loshchilov and Hutter, 2017)."""
+    """Half a cosine down from the first value (Loshchilov and Hutter, 2017).
+
+        init_value · (alpha + (1 - alpha) · ((1 + cos(π t / decay_steps)) / 2)^exponent)
+
+    Args:
+        decay_steps: How many steps the fall takes.
+        alpha: The last value, as a share of the first.
+
+    Examples:
+        >>> schedule = gradtx.cosine_decay_schedule(1.0, 3)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [1.0, 0.75, 0.25, 0.0, 0.0]
+    """
     return lambda t: _cosine(init_value, alpha * init_value, _progress(t, decay_steps), exponent)
 
 
@@ -205,7 +277,16 @@ def cosine_decay_schedule(
 def piecewise_constant_schedule(
     init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
 ) -> Schedule:
-    """Multiplies by each scale from its boundary step on."""
+    """A value that jumps at given steps.
+
+    Args:
+        boundaries_and_scales: A dict from a step to what the value is multiplied by from then on.
+
+    Examples:
+        >>> schedule = gradtx.piecewise_constant_schedule(1.0, {1: 0.5, 3: 0.1})
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [1.0, 0.5, 0.5, 0.05]
+    """
     boundaries = _boundaries(boundaries_and_scales)
 
     def schedule(count: jax.Array) -> Any:
@@ -221,7 +302,17 @@ def piecewise_constant_schedule(
 def piecewise_interpolate_schedule(
     interpolate_type: str, init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
 ) -> Schedule:
-    """Reaches each multiple of the last value at its boundary, by "linear" or "cosine" pieces."""
+    """A value that moves smoothly through given points.
+
+    Args:
+        interpolate_type: "linear" or "cosine": the shape from one point to the next.
+        boundaries_and_scales: A dict from a step to the value there, as a multiple of the one before.
+
+    Examples:
+        >>> schedule = gradtx.piecewise_interpolate_schedule("linear", 1.0, {2: 3.0, 4: 0.0})
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [1.0, 2.0, 3.0, 1.5, 0.0]
+    """
     if interpolate_type not in ("linear", "cosine"):
         raise ValueError(
             f"interpolate_type must be 'linear' or 'cosine', not {interpolate_type!r}."
@@ -245,7 +336,17 @@ def linear_onecycle_schedule(
     div_factor: Divisor = 25.0,
     final_div_factor: Divisor = 1e4,
 ) -> Schedule:
-    """Up from peak / div_factor, back down, then on to almost nothing (Smith and Topin, 2019)."""
+    """One cycle, in straight lines: up, back down, and on to almost nothing (Smith and Topin, 2019).
+
+    Args:
+        transition_steps: The length of the whole schedule.
+        pct_final: The share of it after which the value is back where it began.
+
+    Examples:
+        >>> schedule = gradtx.linear_onecycle_schedule(4, 1.0, 0.25, 0.75, 5.0)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [0.2, 1.0, 0.6, 0.2, 0.0]
+    """
     if is_concrete(pct_start, pct_final) and pct_start > pct_final:
         raise ValueError(f"pct_start={pct_start} must not exceed pct_final={pct_final}.")
     base = peak_value / div_factor
@@ -262,7 +363,16 @@ def cosine_onecycle_schedule(
     div_factor: Divisor = 25.0,
     final_div_factor: Divisor = 1e4,
 ) -> Schedule:
-    """Up from peak / div_factor and down to almost nothing, along cosines."""
+    """One cycle, along cosines: up, and down to almost nothing (Smith and Topin, 2019).
+
+    Args:
+        transition_steps: The length of the whole schedule.
+
+    Examples:
+        >>> schedule = gradtx.cosine_onecycle_schedule(4, 1.0, 0.25, 5.0)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [0.2, 1.0, 0.75, 0.25, 0.0]
+    """
     base = peak_value / div_factor
     peak = (_step_at(pct_start, transition_steps), peak_value)
     return _through(_cosine, [(0, base), peak, (transition_steps, base / final_div_factor)])
@@ -270,7 +380,17 @@ def cosine_onecycle_schedule(
 
 @_schedule
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
-    """Switches to the next schedule at each boundary, counting its steps from there."""
+    """One schedule after another. Each counts its steps from its own start.
+
+    Args:
+        schedules: The schedules, in order.
+        boundaries: The step at which each but the first takes over.
+
+    Examples:
+        >>> schedule = gradtx.join_schedules([lambda t: t, lambda t: 10 + t], [2])
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [0.0, 1.0, 10.0, 11.0]
+    """
     steps = [STEPS.check("A boundary", step) for step in boundaries]
     if len(steps) != len(schedules) - 1:
         raise ValueError(
@@ -295,7 +415,13 @@ def _warm_up(init_value: Any, peak_value: Any, warmup_steps: int, then: Schedule
 
 @_schedule
 def warmup_constant_schedule(init_value: Value, peak_value: Value, warmup_steps: Steps) -> Schedule:
-    """A line up to `peak_value`, which then holds."""
+    """A line up to a value that then holds.
+
+    Examples:
+        >>> schedule = gradtx.warmup_constant_schedule(0.0, 1.0, 2)
+        >>> [round(float(schedule(step)), 3) for step in range(4)]
+        [0.0, 0.5, 1.0, 1.0]
+    """
     return _warm_up(init_value, peak_value, warmup_steps, constant_schedule(peak_value))
 
 
@@ -308,10 +434,15 @@ def warmup_cosine_decay_schedule(
     end_value: Value = 0.0,
     exponent: Factor = 1.0,
 ) -> Schedule:
-    """A line up to the peak, then half a cosine. `decay_steps` includes the warmup.
+    """A line up to the peak, and then half a cosine down: the usual choice for a transformer.
 
-    >>> gradtx.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)(jnp.arange(5)).round(3)
-    Array([0. , 0.5, 1. , 0.5, 0. ], dtype=float32)
+    Args:
+        decay_steps: The length of the whole schedule, warmup included.
+
+    Examples:
+        >>> schedule = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [0.0, 0.5, 1.0, 0.5, 0.0]
     """
     if decay_steps <= warmup_steps:
         raise ValueError(
@@ -337,7 +468,19 @@ def warmup_exponential_decay_schedule(
     staircase: bool = False,
     end_value: Value | None = None,
 ) -> Schedule:
-    """A line up to the peak, then `exponential_decay`."""
+    """A line up to the peak, and then `exponential_decay`.
+
+    Args:
+        transition_steps: The number of steps in which the value changes by `decay_rate`.
+        decay_rate: That factor.
+        transition_begin: The number of steps to stay at the peak.
+        end_value: The value at which it stops, if any.
+
+    Examples:
+        >>> schedule = gradtx.warmup_exponential_decay_schedule(0.0, 1.0, 2, 1, 0.5)
+        >>> [round(float(schedule(step)), 3) for step in range(5)]
+        [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
     decay = exponential_decay(
         peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
     )
@@ -353,7 +496,17 @@ def warmup_stable_decay_schedule(
     init_value: Value = 0.0,
     end_value: Value = 0.0,
 ) -> Schedule:
-    """A line up, a level stretch and a line down. Each count is the length of its own phase."""
+    """A line up, a level stretch and a line down. A run can be made longer until the last begins.
+
+    Args:
+        stable_steps: The length of the level stretch.
+        decay_steps: The length of the line down.
+
+    Examples:
+        >>> schedule = gradtx.warmup_stable_decay_schedule(1.0, 1, 2, 2)
+        >>> [round(float(schedule(step)), 3) for step in range(6)]
+        [0.0, 1.0, 1.0, 1.0, 0.5, 0.0]
+    """
     ends = list(itertools.accumulate([0, warmup_steps, stable_steps, decay_steps]))
     STEPS.check("warmup_steps + stable_steps + decay_steps", ends[-1])
     values = [init_value, peak_value, peak_value, end_value]
@@ -362,7 +515,16 @@ def warmup_stable_decay_schedule(
 
 @_schedule
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
-    """Warm restarts: one `warmup_cosine_decay_schedule` after another, one per dict of keywords."""
+    """Warm restarts (Loshchilov and Hutter, 2017): one cosine cycle after another.
+
+    Args:
+        cosine_kwargs: For each cycle, a dict of the arguments of `warmup_cosine_decay_schedule`.
+
+    Examples:
+        >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=0, decay_steps=2)
+        >>> [round(float(gradtx.sgdr_schedule([cycle, cycle])(step)), 3) for step in range(4)]
+        [1.0, 0.5, 1.0, 0.5]
+    """
     cycles = list(cosine_kwargs)
     ends = list(itertools.accumulate(cycle["decay_steps"] for cycle in cycles))
     return join_schedules([warmup_cosine_decay_schedule(**cycle) for cycle in cycles], ends[:-1])

@@ -1,7 +1,6 @@
 """The programs that the audit compiles, and the bound on each count."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import jax

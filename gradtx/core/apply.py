@@ -3,19 +3,26 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from gradtx.core import trees
-from gradtx.core.trees import PyTree
+from gradtx import trees
+from gradtx.arguments.glossary import documented
+from gradtx.numerics import placement
+from gradtx.trees import PyTree
 
 
+@documented
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """`params + updates`, in the parameters' dtypes.
+    """Takes the step: returns `params + updates`, in the parameters' dtypes.
 
     Leaves that hold no real or complex numbers, or whose update is `None`, come back as they are.
 
-    >>> gradtx.apply_updates({"w": jnp.ones(2), "n": 7}, {"w": jnp.array([-1.0, 1.0]), "n": None})
-    {'n': 7, 'w': Array([0., 2.], dtype=float32)}
+    Args:
+        updates: The first result of `tx.update`.
+
+    Examples:
+        >>> params = {"w": jnp.ones(2), "n": 7}
+        >>> gradtx.apply_updates(params, {"w": jnp.array([-1.0, 1.0]), "n": None})
+        {'n': 7, 'w': Array([0., 2.], dtype=float32)}
     """
     leaves, structure = jax.tree.flatten(params, is_leaf=_is_none)
     sums = _sums(trees.arrays_only(params), trees.arrays_only(updates))
@@ -41,6 +48,9 @@ def _sums(params: PyTree, updates: PyTree) -> list[jax.Array | None]:
 
 @jax.jit
 def _add(param: jax.Array, update: jax.Array) -> jax.Array:
-    result = (param + update).astype(param.dtype)
+    start, update = placement.on_device(param), placement.on_device(update)
+    if start.dtype != update.dtype:  # float8 has no promotion rules
+        start, update = placement.widen(start), placement.widen(update)
+    result = placement.near((start + update).astype(param.dtype), param)
     # A Python float stays weakly typed, or the caller's step would compile a second time.
-    return param.at[...].set(result) if jax.typeof(param).weak_type else jnp.asarray(result)
+    return param.at[...].set(result) if jax.typeof(param).weak_type else result

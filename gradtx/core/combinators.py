@@ -1,48 +1,22 @@
 """Putting transformations together: in series, side by side, on some leaves, under a name."""
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-from gradtx.core import gates
-from gradtx.core.calls import bracket
-from gradtx.core.fusion import fused
-from gradtx.core.norms import bounded
+from gradtx.arguments.calls import bracket
+from gradtx.core.declarations import Buffer
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.selectors import Selector
-from gradtx.core.stage import Context, Marker, Record, Stage, State, Trait, one_tree, with_branches
+from gradtx.core.plan import Plan, Value, one_tree, with_branches
+from gradtx.core.rules import Rule
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.selectors import Selector
 
 
 class Chain(Stage):
-    is_leafwise = True
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        changes: State = {}
-        for step in self._steps(ctx):
-            run = functools.partial(step, updates, state)
-            if ctx.clock in changes:  # an earlier stage may have held this step back
-                updates, more = gates.only_if(changes[ctx.clock] > ctx.step, run, state, ctx)
-            else:
-                updates, more = run(ctx)
-            changes |= more
-        return updates, changes
-
-    def _steps(self, ctx: Context) -> Iterator[Callable[..., tuple[Any, State]]]:
-        def fuses(index: int) -> bool:
-            return self.children[index].is_leafwise and ctx.run_rule is None
-
-        for together, indices in itertools.groupby(range(len(self.children)), fuses):
-            if together:
-                yield functools.partial(self._run_together, list(indices))
-            else:
-                yield from (functools.partial(self.run, index) for index in indices)
-
-    def _run_together(self, indices: list[int], updates: Any, state: State, ctx: Context) -> Any:
-        stretch = [(self.children[index], self.context(index, ctx)) for index in indices]
-        return fused(stretch, updates, state, ctx)
+    def renamed(self, name: str, buffer: Buffer | None) -> str:
+        # After the learning rate a momentum sums steps, which must never be read as gradients.
+        is_late = buffer and buffer.holds == "gradients" and Trait.STEPS in self.traits
+        return f"{name}_of_steps" if is_late and not name.endswith("_of_steps") else name
 
     def _links(self) -> Iterator[Stage]:
         for child in self.children:
@@ -52,7 +26,7 @@ class Chain(Stage):
                 yield child
 
     def __repr__(self) -> str:
-        if self.shown.function is not chain:
+        if not hasattr(self, "shown") or self.shown.function is not chain:
             return super().__repr__()
         links = [repr(link) for link in self._links()]
         return links[0] if len(links) == 1 else bracket("chain(", links, ")")
@@ -60,44 +34,34 @@ class Chain(Stage):
 
 @piece
 def chain(*transforms: GradientTransformation) -> Stage:
-    """Runs transformations in series. Any of them may be Optax's.
+    """Runs transformations in series: each one gets the result of the one before.
 
-    >>> gradtx.chain(gradtx.clip(1.0), gradtx.trace(0.9), gradtx.scale_by_learning_rate(0.1))
-    chain(clip(1.0), trace(0.9), scale_by_learning_rate(learning_rate=0.1))
+    Args:
+        *transforms: The transformations. Any of them may be Optax's.
+
+    Examples:
+        >>> gradtx.chain(gradtx.clip(1.0), gradtx.trace(0.9), gradtx.scale_by_learning_rate(0.1))
+        chain(clip(1.0), trace(0.9), scale_by_learning_rate(learning_rate=0.1))
     """
     stage = Chain(*map(stage_of, transforms))
     _check_decay_order(stage)
     return stage
 
 
-def _in_order(stage: Stage) -> Iterator[Stage]:
-    yield stage
-    for child in stage.children:
-        yield from _in_order(child)
-
-
 def _check_decay_order(stage: Stage) -> None:
-    order = list(_in_order(stage))
-    steps = [i for i, each in enumerate(order) if Trait.DESCENDS in each.own_traits]
+    order = list(stage.descendants())
+    steps = [i for i, each in enumerate(order) if Trait.STEPS in each.own_traits]
     tail = order[steps[-1] :] if steps else []
-    if any(Trait.OPAQUE in each.own_traits for each in tail):
-        return  # a foreign stage may yet apply a learning rate
-    for each in tail:
-        if Trait.DECAYS in each.own_traits:
-            raise ValueError(
-                f"Weight decay comes after {tail[0]}, so the weights would grow. The order is "
-                "chain(..., add_decayed_weights(...), scale_by_learning_rate(...))."
-            )
-
-
-def _bounded_apart(x: jax.Array) -> Any:
-    """`bounded`, spelled differently: XLA would store one result for RMSProp's two kernels."""
-    return -bounded(-x)
+    if any(Trait.MAY_STEP in each.own_traits for each in tail):
+        return  # that stage may yet apply a learning rate
+    if any(Trait.DECAYS in each.own_traits for each in tail[1:]):
+        raise ValueError(
+            f"Weight decay comes after {tail[0]}, so the weights would grow. The order is "
+            "chain(..., add_decayed_weights(...), scale_by_learning_rate(...))."
+        )
 
 
 class Fork(Stage):
-    is_leafwise = True
-
     def __init__(self, branches: dict[str, GradientTransformation], *, splits: bool) -> None:
         if not branches:
             raise ValueError("Name at least one branch, as in fork(m=momentum(0.9)).")
@@ -106,49 +70,57 @@ class Fork(Stage):
         self.branches, self.splits = list(branches), splits
         _refuse_gates(self, "in a branch of a fork")
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        if self.splits:
-            record = Record(dict.fromkeys(self.branches, updates))
-        else:
-            record = Record(with_branches(updates, self.branches, self))
+    def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
+        record: dict[str, Any] = dict.fromkeys(self.branches, value)
+        if not self.splits:
+            record = dict(with_branches(value, self.branches, self))
         if Trait.SQUARES in self.traits:
             # For every branch: were only the second moment limited, Adam's ratio would explode.
             pairs = zip(self.branches, self.children, strict=True)
             bare = [name for name, child in pairs if self.splits and not child.names]
-            for name, tree in record.items():
-                record[name] = jax.tree.map(_bounded_apart if name in bare else bounded, tree)
-        changes: State = {}
+            record = {n: Rule.limit(plan, x, scope, apart=n in bare) for n, x in record.items()}
         for index, name in enumerate(self.branches):
-            result, more = self.run(index, record[name], state, ctx)
+            result = scope.child(index).plan(plan, record[name])
             record[name] = one_tree(result, f"The end of branch {name!r}")
-            changes |= more
-        return record, changes
+        return record
 
 
 @piece
 def fork(**branches: GradientTransformation) -> Stage:
-    """Gives every branch the same input. The output is a record of named trees, for a `join`.
+    """Gives several transformations the same input, side by side.
 
-    If a branch keeps squares, all see float32 input limited to ±2⁶⁰, so no square overflows.
+    The output is a record: one named tree for each branch. A join, such as `divide_by_root`, makes
+    one tree of it again. If a branch keeps squares, all of them see float32 input limited to ±2⁶⁰,
+    so that no square overflows.
 
-    >>> rms = gradtx.chain(
-    ...     gradtx.fork(m=gradtx.identity(), v=gradtx.second_moment(0.9)),
-    ...     gradtx.divide_by_root(1e-8),
-    ... )
+    Args:
+        **branches: A transformation for each name.
+
+    Examples:
+        >>> rms = gradtx.chain(
+        ...     gradtx.fork(m=gradtx.identity(), v=gradtx.second_moment(0.75)),
+        ...     gradtx.divide_by_root(0.0),
+        ... )
+        >>> float(rms.update(8.0, rms.init(0.0))[0])
+        2.0
     """
     return Fork(branches, splits=True)
 
 
 @piece
 def along(**branches: GradientTransformation) -> Stage:
-    """Continues the named branches of a record, and passes its other branches through.
+    """Continues some branches of a `fork`, and passes the others through.
 
-    >>> belief = gradtx.chain(
-    ...     gradtx.fork(m=gradtx.momentum(0.9), g=gradtx.identity()),
-    ...     gradtx.join(lambda g, m: g - m, into="v"),
-    ...     gradtx.along(v=gradtx.second_moment(0.999)),
-    ...     gradtx.divide_by_root(1e-8),
-    ... )
+    Args:
+        **branches: A transformation for each branch that goes on.
+
+    Examples:
+        >>> belief = gradtx.chain(
+        ...     gradtx.fork(m=gradtx.momentum(0.9), g=gradtx.identity()),
+        ...     gradtx.join(lambda g, m: g - m, into="v"),
+        ...     gradtx.along(v=gradtx.second_moment(0.999)),
+        ...     gradtx.divide_by_root(1e-8),
+        ... )
     """
     return Fork(branches, splits=False)
 
@@ -161,26 +133,35 @@ def _refuse_gates(stage: Stage, place: str) -> None:
         )
 
 
-class Masked(Marker):
+class Masked(Stage):
     def __init__(self, inner: Stage, mask: Selector) -> None:
         super().__init__(inner)
         self.mask = mask
 
-    def narrow(self, index: int, ctx: Context) -> Context:
-        return ctx.only(ctx.tree.select(self.mask))
+    def enter(self, index: int, scope: Scope) -> Scope:
+        return scope.only(scope.tree.once(self, lambda: scope.tree.select(self.mask)))
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        updates = one_tree(updates, self)
-        chosen = {path: updates[path] for path in self.narrow(0, ctx).leaves}
-        result, changes = super().update(chosen, state, ctx)
-        return updates | one_tree(result, self), changes
+    def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
+        chosen = scope.child(0)
+        result = one_tree(chosen.plan(plan, one_tree(value, self)), self)
+        return plan.add("merge", chosen, (result, value))  # type: ignore[no-any-return]
 
 
 @piece
 def masked(inner: GradientTransformation, mask: Selector) -> Stage:
-    """Applies `inner` to the selected leaves, and passes the others through unchanged.
+    """Applies a transformation to some parameters, and passes the others' input through unchanged.
 
-    >>> tx = gradtx.masked(gradtx.clip(1.0), "*/kernel")
+    To give the others no update at all, use `freeze`.
+
+    Args:
+        inner: The transformation.
+        mask: The parameters that get it: a glob, or any other selector.
+
+    Examples:
+        >>> tx = gradtx.masked(gradtx.clip(1.0), "kernel")
+        >>> grads = {"kernel": 5.0, "bias": 5.0}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'bias': 5.0, 'kernel': 1.0}
     """
     stage = stage_of(inner)
     _refuse_gates(stage, "masked")
@@ -194,15 +175,24 @@ def on(mask: Selector | None, tx: GradientTransformation) -> GradientTransformat
 
 @piece
 def named(name: str, tx: GradientTransformation) -> Stage:
-    """Puts the state entries of `tx` under "name/", to tell two stages of one kind apart.
+    """Gives the state entries of a transformation a prefix, to tell two of one kind apart.
 
-    >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
-    ['master', 'slow/trace', 'step']
+    Args:
+        name: The entries go under "name/".
+
+    Examples:
+        >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
+        ['master', 'slow/trace', 'step']
     """
-    return Marker(stage_of(tx), prefixes=[f"{name}/"])
+    return Stage(stage_of(tx), prefixes=[f"{name}/"])
 
 
 @piece
 def identity() -> Stage:
-    """Passes its input through."""
+    """Passes its input through. In a `fork`, it keeps the raw gradient as a branch.
+
+    Examples:
+        >>> float(gradtx.identity().update(3.0, None)[0])
+        3.0
+    """
     return Chain()

@@ -1,192 +1,195 @@
-"""Runs a composition on the user's trees. Owns skipped leaves, widening and the final rounding."""
+"""Runs a composition on the user's trees."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core import buffers, placement, rounding, trees
-from gradtx.core.stage import (
-    Context,
-    Entries,
-    Leaf,
-    Marker,
-    Stage,
-    State,
-    Trait,
-    Tree,
-    conform,
-    next_step,
-    one_tree,
-)
-from gradtx.core.trees import Leaves, PyTree
-
-ALL_EXTRAS = "*"
+from gradtx import trees
+from gradtx.core.context import next_step
+from gradtx.core.initial import initial_state
+from gradtx.core.rules import Rule
+from gradtx.core.runner import Runner
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.numerics import placement
+from gradtx.selectors import Tree
+from gradtx.storage.leaves import Leaf, hold, zero_unless
+from gradtx.storage.store import State, Store
+from gradtx.storage.weights import Weights, initial_masters, is_low_precision
+from gradtx.trees import Leaves, PyTree
 
 
-class Dithered(Marker):
-    """Marks the parameters under it for stochastic rounding in place of a master copy."""
+class Part(NamedTuple):
+    """An update of some leaves only, of which the `sliced` ones are one layer of their stacks."""
 
-    def __init__(self, inner: Stage, seed: int) -> None:
-        super().__init__(inner)
-        self.seed = seed
+    whole: Tree
+    sliced: Set[str]
+    layer: Any
+    complete: Callable[..., Any]  # see `Context.complete`
 
 
-def root_context(stage: Stage, tree: Tree, step: Any, extras: Mapping[str, Any]) -> Context:
-    """The context of a whole composition: every trainable leaf that nothing in it freezes."""
+def root_scope(stage: Stage, tree: Tree, store: Store | None = None) -> Scope:
+    """The scope of a whole composition: every trainable leaf, as its stages have marked it."""
     leaves = {
-        path: Leaf(jnp.shape(x), placement.wide(jax.typeof(x).dtype), (path,))
+        path: Leaf(
+            jnp.shape(x),
+            placement.wide(jax.typeof(x).dtype),
+            (path,),
+            undeclared=placement.varying_axes(x),
+        )
         for path, x in tree.leaves.items()
         if trees.is_trainable(x)
     }
     reals = [jnp.dtype(jnp.float32), *{placement.real(leaf.dtype) for leaf in leaves.values()}]
-    ctx = Context(tree, dict(leaves), None, max(reals, key=lambda d: d.itemsize), step, extras)
-    for each, its_ctx in stage.walk(ctx):
-        for path, until in each.frozen(its_ctx).items():
-            if until is None:
+    dtype, keys = max(reals, key=lambda each: each.itemsize), {name: name for name in stage.names}
+    scope = Scope(stage, tree, dict(leaves), dtype, store, keys, is_outline=True)
+    for each in scope.walk():
+        for path, changes in each.stage.mark(each, leaves).items():
+            if changes is None:
                 leaves.pop(path, None)
-            elif path in leaves and until > leaves[path].start:
-                leaves[path] = dataclasses.replace(leaves[path], start=until)
-    return ctx.replace(leaves=leaves)
+            elif path in leaves:
+                leaves[path] = dataclasses.replace(leaves[path], **changes)
+    return scope.replace(leaves=leaves)
 
 
-def _narrow_steps(stage: Stage, ctx: Context) -> dict[str, int | None]:
-    """The narrow parameters that get a step, each with its seed if it is rounded stochastically."""
-    stepped: set[str] = set()
-    seeds: dict[str, int] = {}
-    for each, its_ctx in stage.walk(ctx):
-        if each.own_traits & (Trait.DESCENDS | Trait.OPAQUE):
-            stepped |= its_ctx.leaves.keys()
-        if isinstance(each, Dithered):
-            seeds |= dict.fromkeys(its_ctx.leaves, each.seed)
-    return {
-        path: seeds.get(path)
-        for path, leaf in ctx.leaves.items()
-        if path in stepped and jax.typeof(ctx.tree.leaves[path]).dtype != leaf.dtype
-    }
+def _steps(scope: Scope, runner: Runner | None) -> Leaves:
+    """The parameters whose update is a step: True, or a traced bool. With no runner, may be one."""
+    found: Leaves = {}
+    for each in scope.walk():
+        stage = each.stage
+        if not stage.own_traits & (Trait.STEPS | Trait.MAY_STEP):
+            continue
+        if runner and stage.children:  # it spoke for children that it had not built yet
+            continue
+        verdict: Any = True
+        if runner and isinstance(stage, Rule) and Trait.STEPS not in stage.own_traits:
+            for name in stage.with_role("multiplier")[:1]:
+                verdict = jnp.asarray(runner.at(each).value(stage.hyperparameters[name])) < 0
+        for path in each.leaves:
+            known = found.get(path, verdict)
+            found[path] = (
+                known if known is verdict or known is True else verdict is True or verdict | known
+            )
+    return found
 
 
 def init(stage: Stage, params: PyTree) -> State:
-    concrete = jax.tree.map(_zeros_if_abstract, params)
-    tree = Tree(trees.arrays_only(concrete))
-    ctx = root_context(stage, tree, jnp.zeros((), jnp.int32), {})
-    values = {path: jnp.asarray(tree.leaves[path]) for path in ctx.leaves}
-    masters = {
-        path: placement.widen(values[path])
-        for path, seed in _narrow_steps(stage, ctx).items()
-        if seed is None
-    }
-    state = {"step": ctx.step} | buffers.mirrored(ctx, "master", masters)
-    state |= stage.init(ctx.replace(params=values))
+    def concrete(leaf: Any) -> Any:
+        return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+    tree = Tree(trees.arrays_only(jax.tree.map(concrete, params)))
+    scope = root_scope(stage, tree)
+    values = {path: placement.as_array(tree.leaves[path]) for path in scope.leaves}
+    stepped = {path: scope.leaves[path] for path in _steps(scope, None)}
+    state = {"step": jnp.zeros((), jnp.int32)} | initial_masters(tree, values, stepped)
+    state |= initial_state(scope.replace(is_outline=False), values)
     return placement.beside(dict(sorted(state.items())), next(iter(values.values()), None))  # type: ignore[no-any-return]
 
 
-def _zeros_if_abstract(leaf: Any) -> Any:
-    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+def stand_in(stage: Stage, state: Any, params: PyTree) -> State:
+    """The state for a call that brings none, which is right only if the stage remembers nothing."""
+    stages = list(stage.descendants())
+    reports = sum(x.report and not callable(x.initial) for s in stages for x in s.scalars.values())
+    rules = [each for each in stages if isinstance(each, Rule)]
+    is_scheduled = any(callable(x) for rule in rules for x in rule.hyperparameters.values())
+    if not jax.tree.leaves(state) and len(stage.names) == reports and not is_scheduled:
+        if (fresh := init(stage, params))["master"] is None:
+            return fresh
+    raise TypeError(
+        f"state must be the dict that tx.init returned, but got a {type(state).__name__} "
+        "with no 'step'. The order is tx.update(grads, state, params). "
+        "gradtx.from_optax converts an Optax state."
+    )
 
 
 def update(
-    stage: Stage, grads: PyTree, state: State, params: PyTree, extras: dict[str, Any]
+    stage: Stage,
+    grads: PyTree,
+    state: State,
+    params: PyTree,
+    keywords: Mapping[str, Any],
+    part: Part | None = None,
 ) -> tuple[PyTree, State]:
-    if not isinstance(state, Mapping) or "step" not in state:
-        raise TypeError(
-            f"state must be the dict that tx.init returned, but got a {type(state).__name__} "
-            "with no 'step'. The order is tx.update(grads, state, params). "
-            "gradtx.from_optax converts an Optax state."
-        )
-    if ALL_EXTRAS not in stage.extras:
-        extras = {name: value for name, value in extras.items() if name in stage.extras}
-    # A compiled step is of no use again if it holds tracers, or a function from the extras.
-    compiles = not stage.call.holds_tracers and all(map(trees.is_array, jax.tree.leaves(extras)))
-    run = _compiled_update if compiles else _update
-    return run(stage, trees.arrays_only(grads), state, trees.arrays_only(params), extras)
+    given, store = trees.flatten(grads), Store(state)
+    tree = Tree(params) if params is not None else _outline(stage, grads, given, state)
+    trees.match(tree.leaves, given, "gradient")
+    scope = root_scope(stage, part.whole if part else tree, store)
+    if part:
+        scope = _cut(scope, part, given)
+    weights = Weights(None if params is None else tree.leaves, store)
+    runner = Runner(scope, store, weights, keywords, complete=part and part.complete)
 
-
-def _update(
-    stage: Stage, grads: PyTree, state: State, params: PyTree, extras: dict[str, Any]
-) -> tuple[PyTree, State]:
-    state = Entries(state)
-    given = trees.flatten(grads)
-    tree = Tree(grads if params is None else params)
-    if params is not None:
-        trees.match(tree.leaves, given, "gradient")
-    ctx = root_context(stage, tree, jnp.asarray(state["step"]), extras)
-    ctx = ctx.replace(leaves=_with_gradients(ctx, given))
-    masters = trees.present(state["master"])
-    if params is not None:
-        ctx = ctx.replace(params=_Exact(tree.leaves, masters))
-
-    inputs = {
-        path: _if_live(leaf, placement.cast(given[path], leaf.dtype))
-        for path, leaf in ctx.leaves.items()
+    gradients = {
+        path: _as_gradient(given[path], leaf)
+        for path, leaf in scope.leaves.items()
+        if trees.has_gradient(given.get(path))
     }
-    narrow = {id(x): (x, given[p]) for p, x in inputs.items() if ctx.leaves[p].live is None}
-    deltas, changes = stage.update(inputs, state, ctx.replace(narrow_inputs=narrow))
-    deltas = one_tree(deltas, "The result of a transformation")
-    deltas = {path: _if_live(leaf, deltas[path]) for path, leaf in ctx.leaves.items()}
-    rounded, masters = _round(stage, deltas, masters, ctx)
+    for each in scope.walk():
+        each.stage.verify(state, each)
+        gradients |= each.stage.receive(gradients, runner.at(each))
+    is_step = _steps(scope, runner)
 
-    changes = {"step": next_step(ctx.step)} | changes | buffers.write(state, "master", masters)
-    updates = [_final(rounded.get(path), g, tree.leaves.get(path)) for path, g in given.items()]
-    return trees.unflatten(grads, updates), {**state, **conform(changes, state)}
+    runner.scope = scope.replace(is_outline=False)
+    deltas = runner.execute(gradients)
+    deltas = {path: zero_unless(runner.live.get(path), x) for path, x in deltas.items()}
+    updates = weights.rounded(deltas, scope.leaves, is_step, runner.step)
+    store.save("step", hold(runner.taken, next_step(runner.step), runner.step))
 
+    def final(path: str) -> Any:
+        like = tree.leaves.get(path)
+        if path not in updates:
+            return _no_update(given.get(path), like)
+        # With no parameters in sight, a step for which there is no master copy is for a wide one.
+        like = placement.widen(like) if params is None and path in is_step else like
+        return placement.conform(updates[path], like)
 
-_compiled_update = jax.jit(_update, static_argnums=0)
-
-
-class _Exact(Leaves):
-    """The parameters in full precision, each computed when a stage asks for it."""
-
-    def __init__(self, params: Leaves, masters: Leaves) -> None:
-        self.params, self.masters = params, masters
-
-    def __missing__(self, path: str) -> Any:
-        if path in self.masters:
-            return rounding.exact_value(self.params[path], self.masters[path])
-        return placement.widen(self.params[path])
+    shown = grads if updates.keys() <= given.keys() else tree.value
+    return trees.unflatten(shown, map(final, trees.flatten(shown))), store.finish()
 
 
-def _with_gradients(ctx: Context, grads: Leaves) -> dict[str, Leaf]:
-    has_started = functools.cache(lambda start: ctx.step >= start if start else None)
-    return {
-        path: dataclasses.replace(leaf, live=has_started(leaf.start)) if leaf.start else leaf
-        for path, leaf in ctx.leaves.items()
-        if grads.get(path) is not None and jax.typeof(grads[path]).dtype != jax.dtypes.float0
+def _outline(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tree:
+    """What stands for the parameters in a call without them: the gradients, with gaps filled."""
+    filled = (key for key, buffer in stage.names.items() if buffer and not callable(buffer.initial))
+    mirrors = [state[key] for key in filled if state.get(key) is not None]
+    known = {path: x for mirror in mirrors for path, x in trees.present(mirror).items()}
+    present = trees.present(grads)
+    if known.keys() <= present.keys() and (
+        not mirrors or given.keys() <= trees.flatten(mirrors[0]).keys()
+    ):
+        return Tree(grads)
+    gaps = {
+        path: jnp.zeros(x.shape, placement.wide(x.dtype))
+        for path, x in known.items()
+        if path not in present
     }
+    return Tree(trees.replace(mirrors[0], gaps | present))
 
 
-def _if_live(leaf: Leaf, x: jax.Array) -> jax.Array:
-    return x if leaf.live is None else jnp.where(leaf.live, x, 0)
+def _cut(scope: Scope, part: Part, given: Leaves) -> Scope:
+    def cut(path: str, leaf: Leaf) -> Leaf:
+        return dataclasses.replace(leaf, shape=(1, *leaf.shape[1:]), first_layer=part.layer)
+
+    leaves = {path: leaf for path, leaf in scope.leaves.items() if given.get(path) is not None}
+    return scope.replace(
+        leaves={p: cut(p, x) if p in part.sliced else x for p, x in leaves.items()}
+    )
 
 
-def _round(stage: Stage, deltas: Leaves, masters: Leaves, ctx: Context) -> tuple[Leaves, Leaves]:
-    """Rounds the steps of narrow parameters so that nothing is lost when the caller adds them."""
-    narrow = _narrow_steps(stage, ctx)
-    dithers = any(isinstance(each, Dithered) for each, _ in stage.walk(ctx))
-    if masters.keys() & deltas.keys() or dithers:
-        ctx.need_params("Rounding the update of a bfloat16 or float16 parameter")
-    if ctx.params is None:
-        return deltas, {}
-    rounded, carried = dict(deltas), {}
-    seeds = functools.cache(functools.partial(rounding.leaf_seeds, ctx.step))
-    for path, seed in narrow.items():
-        param = ctx.tree.leaves[path]
-        if seed is None:
-            master = buffers.need(masters, path, "master")
-            rounded[path], carried[path] = rounding.with_master(deltas[path], param, master)
-        else:
-            rounded[path] = rounding.with_dither(deltas[path], param, seeds(seed)(path))
-    return rounded, carried
+def _as_gradient(x: Any, leaf: Leaf) -> Any:
+    """A low-precision gradient stays so until a rule reads it, or XLA would store a wide copy."""
+    x = placement.on_device(x)
+    return x if is_low_precision(x) and trees.is_trainable(x) else placement.cast(x, leaf.dtype)
 
 
-def _final(update: Any, grad: Any, param: Any) -> Any:
-    """The update as the caller gets it: zeros for a leaf that is left alone, if it can add them."""
-    if update is not None:
-        return placement.conform(update, param)
-    if grad is None or jnp.issubdtype(jax.typeof(param).dtype, jax.dtypes.prng_key):
+def _no_update(grad: Any, param: Any) -> Any:
+    """What a leaf that is left alone gets: zeros, if the caller can add them."""
+    if (
+        grad is None
+        or param is None
+        or jnp.issubdtype(jax.typeof(param).dtype, jax.dtypes.prng_key)
+    ):
         return None
     if jax.typeof(param).dtype == jax.dtypes.float0:  # no parameters were given
         return jnp.zeros(jnp.shape(param), bool)

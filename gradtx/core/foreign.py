@@ -1,16 +1,30 @@
 """Any other `(init, update)` pair, such as Optax's, as a stage."""
 
 import inspect
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradtx.core import placement, trees
-from gradtx.core.driver import ALL_EXTRAS
-from gradtx.core.stage import Context, Stage, State, Trait, one_tree
+from gradtx import trees
+from gradtx.core.runner import Runner
+from gradtx.core.stage import ALL_KEYWORDS, Scope, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.numerics import placement
+from gradtx.storage.leaves import both, hold, zero_unless
+from gradtx.storage.store import State
+from gradtx.trees import Leaves
+
+# Optax's own transformations that return a direction. Any other pair may return a step.
+_DIRECTIONS = re.compile(
+    r"clip\w*|\w+_clip|identity|trace|ema|zero_nans|centralize|add_noise|add_decayed_weights"
+    r"|scale_by_(?!schedule|learning_rate|\w+_linesearch)\w+"
+)
 
 
-class Foreign(Stage):
+class Foreign(WholeTreeStage):
     """Shows the pair wide trees, with `None` for the leaves that are not its business."""
 
     def __init__(self, tx: Any) -> None:
@@ -21,36 +35,103 @@ class Foreign(Stage):
         ]
         usable = (n for n in makers if n.isidentifier() and n != "with_extra_args_support")
         self.name = next(usable, "foreign")
-        kinds = inspect.signature(tx.update).parameters.values()
-        self.extras = frozenset(
-            ALL_EXTRAS if each.kind is each.VAR_KEYWORD else each.name
-            for each in kinds
-            if each.kind in (each.VAR_KEYWORD, each.KEYWORD_ONLY)
-        )
-        super().__init__(entries=[self.name], traits=Trait.OPAQUE | Trait.COSTLY)
+        keywords = [
+            ALL_KEYWORDS if each.kind is each.VAR_KEYWORD else each.name
+            for each in list(inspect.signature(tx.update).parameters.values())[2:]
+            if each.name != "params" and each.kind is not each.VAR_POSITIONAL
+        ]
+        is_optax = str(getattr(tx.update, "__module__", "")).startswith("optax.")
+        step = Trait.NONE if is_optax and _DIRECTIONS.fullmatch(self.name) else Trait.MAY_STEP
+        traits = Trait.OPAQUE | Trait.COSTLY | step
+        # A function named like one of gradtx's own entries must not take its key.
+        self.name += "_state" if self.name in ("step", "master") else ""
+        super().__init__(entries=[self.name], keywords=keywords, traits=traits)
 
-    def _params(self, ctx: Context) -> Any:
-        params = ctx.params
-        if params is None:
-            return None
-        return ctx.tree.mirror({path: placement.widen(params[path]) for path in ctx.leaves})
-
-    def init(self, ctx: Context) -> State:
-        inner = self.tx.init(self._params(ctx))
+    def extra_state(self, scope: Scope, params: Mapping[str, Any]) -> State:
+        wide = {path: placement.widen(placement.on_device(params[path])) for path in scope.leaves}
         # A state that holds the parameters themselves could not be donated along with them.
-        return {self.key(ctx, self.name): jax.tree.map(_fresh, inner)}
+        inner = jax.tree.map(_fresh, self.tx.init(scope.tree.mirror(wide)))
+        state = {scope.key(self.name): inner}
+        for start in {leaf.start for leaf in scope.leaves.values()} - {0}:
+            if counts := _counts(inner, scope):
+                state[f"{scope.key(self.name)}:from_{start}"] = jax.tree.map(_fresh, counts)
+        return state
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        key = self.key(ctx, self.name)
-        extras = {
-            name: value for name, value in ctx.extras.items() if self.extras & {name, ALL_EXTRAS}
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
+        scope, key = runner.scope, runner.scope.key(self.name)
+        if any(leaf.first_layer is not None for leaf in scope.leaves.values()):
+            raise ValueError(f"{self} is not gradtx's, so it cannot update one layer at a time.")
+        if runner.complete and not updates:
+            return {}
+        old, live = runner.state.load(key), {p: runner.live[p] for p in updates if p in runner.live}
+        absent = scope.leaves.keys() - updates.keys()
+        owners = owners_in(old, scope) if live or absent else {}
+        live |= dict.fromkeys(absent & set(owners.values()), jnp.array(False))
+        shown = {
+            path: zero_unless(
+                live.get(path), placement.widen(updates.get(path, scope.tree.leaves[path]))
+            )
+            for path in scope.leaves
+            if path in updates or path in live
         }
-        tree = ctx.tree.mirror(one_tree(updates, self))
-        result, inner = self.tx.update(tree, state[key], self._params(ctx), **extras)
-        return trees.present(result), {key: inner}
+        params = None if runner.weights.params is None else scope.tree.mirror(runner.params(shown))
+        keywords = {n: x for n, x in runner.keywords.items() if self.keywords & {n, ALL_KEYWORDS}}
+
+        def run(state: Any) -> tuple[Leaves, Any]:
+            result, new = self.tx.update(scope.tree.mirror(shown), state, params, **keywords)
+            return trees.present(result), new
+
+        result, new = run(old)
+        kept: Leaves = {}
+        for start in sorted({leaf.start for leaf in scope.leaves.values()} - {0}):
+            # Parameters that start late run on their own copy of the counts.
+            if _counts(old, scope):
+                late = [path for path, leaf in scope.leaves.items() if leaf.start == start]
+                counts = runner.state.load(f"{key}:from_{start}")
+                its_result, its_new = run(trees.replace(old, counts))
+                result |= {path: its_result[path] for path in late if path in shown}
+                kept |= {n: x for n, x in trees.present(its_new).items() if owners.get(n) in late}
+                has_started = both(runner.go, runner.state.load("step") >= start)
+                runner.state.save(
+                    f"{key}:from_{start}", hold(has_started, _counts(its_new, scope), counts)
+                )
+        if live:
+            now, before = trees.present(new) | kept, trees.present(old)
+            new = trees.replace(
+                new, {n: hold(live.get(p), now[n], before[n]) for n, p in owners.items()}
+            )
+        runner.state.save(key, hold(runner.go, new, old))
+        return {path: result[path] for path in updates}
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def owners_in(state: Any, scope: Scope) -> dict[str, str]:
+    """For each array of a foreign state that stands for a parameter, that parameter's path."""
+    owners = {}
+    for name, x in trees.present(state).items():
+        endings = [*(name.split("/", n)[-1] for n in range(name.count("/") + 1)), trees.ROOT]
+        fits = (p for p in endings if p in scope.leaves and scope.leaves[p].shape == jnp.shape(x))
+        if path := next(fits, None):
+            owners[name] = path
+    return owners
+
+
+def _counts(state: Any, scope: Scope) -> Leaves:
+    """The integer scalars that stand beside buffers, as Adam's count does and a schedule's not."""
+    owners = owners_in(state, scope)
+    homes = {
+        name.removesuffix(path).rstrip("/").rpartition("/")[0] for name, path in owners.items()
+    }
+    return {
+        name: x
+        for name, x in trees.present(state).items()
+        if name not in owners
+        and name.rpartition("/")[0] in homes
+        and jnp.issubdtype(jax.typeof(x).dtype, jnp.integer)
+        and not jnp.ndim(x)
+    }
 
 
 def _fresh(leaf: Any) -> Any:

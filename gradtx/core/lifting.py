@@ -1,153 +1,129 @@
-"""One rule at work for one step: what it reads, what it does to a leaf, and what it writes."""
+"""Runs a stretch of rules as one compiled function for each kind of leaf.
+
+A thousand leaves of two shapes are thus traced twice, however many rules the stretch has.
+"""
 
 import functools
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core import buffers, codecs, gates, placement, rounding
-from gradtx.core.stage import Context, State, Trait
-
-if TYPE_CHECKING:
-    from gradtx.core.rules import Rule
-
-
-class Slot(NamedTuple):
-    """One leaf's part of one buffer."""
-
-    values: Any
-    scales: jax.Array | None = None
-
-    @property
-    def is_coded(self) -> bool:
-        return hasattr(self.values, "dtype") and codecs.is_coded(self.values)
+from gradtx.core.calling import Identity, RuleCall, Source
+from gradtx.core.context import Context
+from gradtx.core.plan import Operation, Register, registers
+from gradtx.core.stage import Trait
+from gradtx.core.tasks import Operands, Task
+from gradtx.numerics import placement, rounding, xla
+from gradtx.storage import codecs
+from gradtx.storage.leaves import Leaf
+from gradtx.storage.rewriting import Rewrite
+from gradtx.trees import Leaves
 
 
-class Operands(NamedTuple):
-    """The arrays that a rule needs for one leaf, besides its input and the parameter."""
+def run_stretch(
+    operations: Sequence[Operation], ctx: Context, values: dict[Register, Leaves], wanted: Set[int]
+) -> None:
+    """Adds to `values` those of the operations' results that are `wanted` later."""
+    sources = {r: values[r] for each in operations for r in registers(each.inputs) if r in values}
+    present = dict.fromkeys(name for tree in sources.values() for name in tree)
+    tasks = [None if x.kind == "merge" else Task(x, ctx.at(x.scope), values) for x in operations]
+    at_work = [task for task in tasks if task]
+    params: Leaves = {}
+    for task in at_work:
+        task.prepare(present.keys())
+        if task.rule.reads_param:
+            params |= task.ctx.params(present.keys() - params.keys())
 
-    slots: list[Slot]
-    scalars: dict[str, jax.Array]
-    leaf_id: Any
-    seed: Any
-    live: Any
-    go: Any
+    made = (r for each in operations for r in (each.output, *each.exposed.values()))
+    results = [r for r in made if isinstance(r, int) and r in wanted]
+    values |= {r: {} for r in results}
+    step, compiled = ctx.step, dict[Hashable, Any]()
+    seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
+    for name in present:
+        leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
+        kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))
+        kind += (leaf.dtype, leaf.packing, leaf.member_shapes) if leaf else ()
+        if kind not in compiled:
+            function = functools.partial(_run_leaf, operations, tasks, name, results)
+            compiled[kind] = jax.jit(function) if leaf else function
+        inputs = {r: tree[name] for r, tree in sources.items() if name in tree}
+        operands = [task and task.operands(name) for task in tasks]
+        identity = leaf and _identity(name, leaf, ctx, operands, seeds)
+        outputs, written = compiled[kind](inputs, params.get(name), operands, identity, step)
+        for register, x in outputs.items():
+            values[register][name] = x
+        for task, slots in zip(tasks, written, strict=True):
+            if task and slots:
+                task.written[name] = slots
+    for task in at_work:
+        task.finish()
 
 
-class Job:
-    def __init__(self, rule: "Rule", state: State, ctx: Context) -> None:
-        self.rule, self.state, self.ctx = rule, state, ctx
-        values = {name: ctx.value(value) for name, value in rule.hyperparameters.items()}
-        self.numbers = {name: x for name, x in values.items() if not isinstance(x, jax.Array)}
-        traced = {name: x for name, x in values.items() if name not in self.numbers}
-        reports = {rule.key(ctx, name): values[name] for name in rule.reported}
-        # Always x. A bare constant would take two copying kernels on its way into the state.
-        self.shared = {key: jnp.where(ctx.step >= 0, x, state[key]) for key, x in reports.items()}
-        starts = sorted({leaf.start for leaf in ctx.leaves.values()})
-        self.scalars = {start: traced | self._tick(start, values) for start in starts}
-        self.keys = {rule.key(ctx, name): initial for name, initial in rule.initial.items()}
-        self.stored = [self._read(key, initial) for key, initial in self.keys.items()]
-        self.seeds = rounding.leaf_seeds(ctx.step, 0)
-        self.written: dict[str, list[Slot]] = {}
+def _identity(name: str, leaf: Leaf, ctx: Context, operands: Sequence[Any], seeds: Any) -> Identity:
+    def each(function: Callable[[str], Any], dtype: Any) -> Any:
+        found = np.array([function(path) for path in leaf.members], dtype)
+        return found if leaf.packing else found[0]
 
-    def _tick(self, start: int, values: dict[str, Any]) -> dict[str, Any]:
-        if self.rule.clock is None:
-            return {}
-        key = self.rule.clock_key(self.ctx, start)
-        old = jax.tree.map(jnp.asarray, self.state[key])
-        new, keywords = self.rule.clock.tick(old, **values)
-        self.shared[key] = gates.hold(self.ctx.step >= start if start else None, new, old)
-        return {name: x for name, x in keywords.items() if name in self.rule.wants}
+    # Only what some rule reads: each operand costs time to trace, a thousand times over.
+    positions = ids = seed = None
+    if any(x and x.by_position for x in operands):
+        positions = each(ctx.scope.tree.positions.__getitem__, np.int32)
+    if any(x and "count" in x.by_position for x in operands):
+        ids = each(rounding.name_hash, np.uint32)
+    if any(slot.is_coded for x in operands if x for slot in x.slots):
+        seed = seeds()[name]._replace(first_layer=leaf.first_layer)
+    return Identity(positions, ids, seed, leaf.first_layer)
 
-    def _read(self, key: str, initial: Any) -> dict[str, Slot]:
-        state, paths = self.state, self.ctx.leaves
-        if callable(initial):
-            return {path: Slot(buffers.need(state[key], path, key)) for path in paths}
-        values, scales = buffers.read(state, key, self.ctx), state.get(key + buffers.SCALES, {})
-        return {path: Slot(values[path], scales.get(path)) for path in paths}
 
-    def kind(self, path: str) -> Hashable:
-        """Equal for leaves that `apply` treats alike, their operands aside."""
-        leaf = self.ctx.leaves.get(path)
-        return leaf and (leaf.stacked, leaf.dtype, self.rule.setting(leaf.members[0], self.ctx))
+def _run_leaf(
+    operations: Sequence[Operation],
+    tasks: Sequence[Task | None],
+    name: str,
+    results: Sequence[Register],
+    inputs: Mapping[Register, Any],
+    param: Any,
+    operands: Sequence[Operands | None],
+    identity: Identity,
+    step: jax.Array,
+) -> Any:
+    """The one loop over the operations. `name` is any leaf of the kind."""
 
-    def operands(self, path: str) -> Operands | None:
-        if (leaf := self.ctx.leaves.get(path)) is None:
+    def source(x: Any, in_memory: bool = False) -> Source:
+        return Source(x, lambda: xla.distinct(placement.widen(x), step), in_memory)
+
+    def ready(at: int) -> RuleCall | None:
+        task, own, reads = tasks[at], operands[at], registers(operations[at].inputs)
+        if task is None or own is None or not known.keys() >= set(reads):
             return None
-        slots, ids = [each[path] for each in self.stored], None
-        if "leaf_id" in self.rule.wants:
-            ids = np.array([rounding.name_hash(member) for member in leaf.members])
-            ids = ids if leaf.stacked else ids[0]
-        seed = self.seeds(path) if any(slot.is_coded for slot in slots) else None
-        go = self.ctx.go if slots else None
-        return Operands(slots, self.scalars[leaf.start], ids, seed, leaf.live, go)
+        return RuleCall(task, name, own, identity, param, [known[r] for r in reads])
 
-    def apply(self, path: str, inputs: list[Any], more: Any, operands: Operands) -> Any:
-        """The update of one leaf, and its slots. `more` holds the arrays that go by keyword."""
-        slots, live = operands.slots, operands.live
-        old = [codecs.decode(*slot) if slot.is_coded else slot.values for slot in slots]
-        update, new = self._call(path, inputs, old, more, operands)
-        written = []
-        for key, x, before, slot in zip(self.keys, new, old, slots, strict=True):
-            is_update = x is update
-            if live is not None:
-                x = jax.tree.map(functools.partial(_where_live, live), x, before)
-            stored = Slot(x)
-            if slot.is_coded:
-                stream, fine = rounding.name_hash(key), codecs.is_fine(slot.scales)
-                stored = Slot(*codecs.encode(x, slot.values.dtype, operands.seed, stream, fine))
-            stored = gates.hold(operands.go, stored, slot)
-            if is_update and (slot.is_coded or operands.go is not None):
-                stored = placement.settled(stored)
-                update = codecs.decode(*stored)
-            written.append(stored)
-        return (update if live is None else _where_live(live, update, 0)), written
-
-    def _call(self, path: str, inputs: Any, old: Any, more: Any, operands: Operands) -> Any:
-        rule, leaf = self.rule, self.ctx.leaves[path]
-        if rule.by_axis and placement.manual_axes(inputs[0]):
-            raise ValueError(f"{rule} needs whole arrays. Call it under jit, outside shard_map.")
-        # The cast keeps one float64 leaf from widening the arithmetic of the others.
-        scalars = {
-            name: x.astype(placement.real(leaf.dtype)) if x.dtype.kind == "f" else x
-            for name, x in operands.scalars.items()
-        }
-        setting = {"setting": rule.setting(leaf.members[0], self.ctx)}
-
-        def call(inputs: Any, old: Any, own: Any, scalars: Any) -> Any:
-            offered = setting | own | self.numbers | scalars
-            keywords = {name: x for name, x in offered.items() if name in rule.wants}
-            outputs = rule.function(*inputs, *old, **keywords)
-            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-            want, have = jax.tree.map(jnp.shape, ((inputs[0], *old), outputs))
-            if have != want:
-                raise ValueError(
-                    f"{rule} must return the update and then its {len(old)} buffers, "
-                    f"with shapes {want}, but returned shapes {have}."
-                )
-            return outputs[0], list(outputs[1:])
-
-        own = more | {"leaf_id": operands.leaf_id}
-        if Trait.SHAPED not in rule.traits:
-            return call(inputs, old, own, scalars)
-        each = jax.vmap(call, (0, 0, 0, None)) if leaf.stacked else call
-        return placement.auto_sharded(each, inputs, old, own, scalars, like=(inputs[0], old))
-
-    def changes(self) -> State:
-        changes: State = {}
-        for index, (key, initial) in enumerate(self.keys.items()):
-            values = {path: slots[index].values for path, slots in self.written.items()}
-            scales = {path: slots[index].scales for path, slots in self.written.items()}
-            if callable(initial):
-                changes[key] = self.state[key] | values
-            else:
-                changes |= buffers.write(self.state, key, values, scales)
-        self.ctx.held.update(changes)
-        return changes | self.shared
-
-
-def _where_live(live: jax.Array, new: jax.Array, old: Any) -> jax.Array:
-    return jnp.where(jnp.expand_dims(live, range(live.ndim, new.ndim)), new, old)
+    known = {register: source(x, in_memory=True) for register, x in inputs.items()}
+    rewrites = {
+        at: Rewrite(task.buffers, own.slots, identity.seed)
+        for at, (task, own) in enumerate(zip(tasks, operands, strict=True))
+        if task and own
+    }
+    Rewrite.read_scales(rewrites.values(), step)
+    written: list[Any] = [[] for _ in operations]
+    for at, operation in enumerate(operations):
+        (output,) = registers(operation.output)
+        if operation.kind == "merge":
+            chosen = registers(operation.inputs)[name not in operation.scope.leaves]
+            known |= {output: known[chosen]} if chosen in known else {}
+        elif call := ready(at):
+            update, new = call.run(rewrites[at].old())
+            if operation.kind == "rule":
+                if rewrites[at].needs_scales:  # for all rules whose inputs are there, at once
+                    calls = {i: ready(i) for i, each in rewrites.items() if each.needs_scales}
+                    Rewrite.find_scales(
+                        {rewrites[i]: x.run_again for i, x in calls.items() if x}, step
+                    )
+                update, written[at] = rewrites[at].store(update, new, call.keeps())
+            is_cheap = not new and Trait.SHAPED not in call.rule.traits
+            known[output] = Source(update, call.update_again, False) if is_cheap else source(update)
+            for when, register in operation.exposed.items():
+                slots = rewrites[at].slots if when == "before" else written[at]
+                known[register] = source(codecs.decode(slots[0]))
+    return {r: known[r].value for r in results if r in known}, written

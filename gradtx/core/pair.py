@@ -3,30 +3,42 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec
 
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from gradtx import trees
+from gradtx.arguments.calls import Call
+from gradtx.arguments.glossary import documented
 from gradtx.core import driver
-from gradtx.core.calls import Call
 from gradtx.core.foreign import Foreign
-from gradtx.core.stage import Stage, State
-from gradtx.core.trees import PyTree
+from gradtx.core.stage import ALL_KEYWORDS, Stage
+from gradtx.storage.store import State
+from gradtx.trees import PyTree
 
 P = ParamSpec("P")
 
+with jax.ensure_compile_time_eval():
+    _EAGER = get_opaque_trace_state()
+
 
 class GradientTransformation(NamedTuple):
-    """A pure pair of functions.
+    """A pure pair of functions. Every optimizer, and every part of one, is such a pair.
 
-    `init(params)` returns the state. `update(grads, state, params=None, **extra)` returns the
-    updates and the next state.
+    Args:
+        init: `init(params)` returns the first state.
+        update: `update(grads, state, params=None, **keywords)` returns the updates and the next
+            state. It ignores keywords that no stage reads.
 
-    >>> tx = gradtx.sgd(0.25)
-    >>> params = jnp.array([1.0, 2.0])
-    >>> state = tx.init(params)
-    >>> updates, state = tx.update(2 * params, state, params)
-    >>> gradtx.apply_updates(params, updates)
-    Array([0.5, 1. ], dtype=float32)
+    Examples:
+        >>> tx = gradtx.sgd(0.25)
+        >>> params = jnp.array([1.0, 2.0])
+        >>> state = tx.init(params)
+        >>> updates, state = tx.update(2 * params, state, params)
+        >>> gradtx.apply_updates(params, updates)
+        Array([0.5, 1. ], dtype=float32)
     """
 
     init: Callable[[PyTree], Any]
@@ -37,31 +49,55 @@ class GradientTransformation(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Half:
-    stage: Stage
+class Half:
+    """`init` or `update` of a stage. It compares and pickles as the call that built the stage."""
 
-    @property
-    def call(self) -> Call:
-        return self.stage.call
+    call: Call
+    stage: Stage = dataclasses.field(compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.call)
 
 
-class _Init(_Half):
+def _rebuild(half: type[Half], call: Call) -> Half:
+    return half(call, stage_of(call.run()))
+
+
+class Init(Half):
     def __call__(self, params: PyTree) -> State:
         return driver.init(self.stage, params)
 
 
-class _Update(_Half):
+class Update(Half):
     def __call__(
-        self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
+        self, updates: PyTree, state: State, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, State]:
-        return driver.update(self.stage, updates, state, params, extra)
+        if not isinstance(state, Mapping) or "step" not in state:
+            fresh = driver.stand_in(self.stage, state, updates if params is None else params)
+            return Update.__call__(self, updates, fresh, params, **keywords)[0], state
+        if ALL_KEYWORDS not in self.stage.keywords:
+            keywords = {name: x for name, x in keywords.items() if name in self.stage.keywords}
+        arguments = trees.arrays_only(updates), dict(state), trees.arrays_only(params), keywords
+        # Under a trace the user's functions may read tracers, so nothing compiled is used again.
+        if get_opaque_trace_state() == _EAGER and all(
+            map(trees.is_array, jax.tree.leaves(keywords))
+        ):
+            return self._compiled(*arguments)  # type: ignore[no-any-return]
+        return driver.update(self.stage, *arguments)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        return _shared_step(self.call) if self.call.is_value else _step(self.stage)
 
 
-def _rebuild(half: type[_Half], call: Call) -> _Half:
-    return half(stage_of(call.run()))
+def _step(stage: Stage) -> Any:
+    return jax.jit(functools.partial(driver.update, stage))
+
+
+@functools.lru_cache(maxsize=8)
+def _shared_step(call: Call) -> Any:
+    """For a loop that builds an equal transformation at every step. A value cannot go stale."""
+    return _step(stage_of(call.run()))
 
 
 def stage_of(tx: Any) -> Stage:
@@ -71,12 +107,17 @@ def stage_of(tx: Any) -> Stage:
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         hint = f" Call it: {tx.__name__}(...)." if hasattr(tx, "__name__") else ""
         raise TypeError(f"Expected a transformation, an (init, update) pair, but got {tx!r}.{hint}")
-    if isinstance(tx.update, _Update) and tx.init == _Init(tx.update.stage):
+    if (
+        isinstance(tx.update, Update)
+        and isinstance(tx.init, Init)
+        and tx.init.call == tx.update.call
+    ):
         return tx.update.stage
     return Foreign(tx)
 
 
 def _constructor(build: Callable[P, Any], *, shown: bool) -> Callable[P, GradientTransformation]:
+    @documented
     @functools.wraps(build)
     def construct(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
         call = Call(construct, args, kwargs)
@@ -84,16 +125,31 @@ def _constructor(build: Callable[P, Any], *, shown: bool) -> Callable[P, Gradien
         stage.call = call
         if shown:
             stage.shown = call
-        return GradientTransformation(_Init(stage), _Update(stage))
+        return GradientTransformation(Init(call, stage), Update(call, stage))
 
     return construct
 
 
+@documented
 def piece(build: Callable[P, Any]) -> Callable[P, GradientTransformation]:
-    """Makes a constructor whose result checks, compares, pickles and prints as that call."""
+    """A decorator that makes a function behave like gradtx's own constructors.
+
+    The transformations that it returns print and pickle as the call that made them, and `describe`
+    shows the function's name. Its arguments are copied, so that later edits do not reach them.
+
+    Args:
+        build: A function that returns a transformation, or a `Wrapper`.
+
+    Examples:
+        >>> @gradtx.piece
+        ... def clipped_sgd(learning_rate):
+        ...     return gradtx.chain(gradtx.clip(1.0), gradtx.sgd(learning_rate))
+        >>> clipped_sgd(0.1)
+        clipped_sgd(0.1)
+    """
     return _constructor(build, shown=True)
 
 
 def composition(build: Callable[P, Any]) -> Callable[P, GradientTransformation]:
-    """Like `piece`, but the result prints as the pieces that it is made of."""
+    """Like `piece`, but the result prints as the public pieces that it is made of."""
     return _constructor(build, shown=False)

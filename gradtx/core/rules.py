@@ -1,205 +1,168 @@
 """Stages made from a rule for one array."""
 
-import enum
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 
-from gradtx.core import buffers, codecs, placement
-from gradtx.core.fusion import fused
-from gradtx.core.lifting import Job
-from gradtx.core.pair import piece
-from gradtx.core.stage import (
-    Context,
-    Record,
-    Stage,
-    State,
-    Trait,
-    next_step,
-    one_tree,
-    with_branches,
+from gradtx.arguments.checks import is_concrete
+from gradtx.core.declarations import (
+    Hyperparameter,
+    Keyword,
+    LayerIndex,
+    PerLeaf,
+    RandomKey,
+    Recomputed,
+    Scalar,
+    Statistic,
 )
+from gradtx.core.plan import Plan, Register, Value, one_tree, with_branches
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.numerics.norms import bounded
 
-_SPECIAL = {"param", "count"}
-
-
-class Copy(enum.Enum):
-    """The initial value of a buffer that starts as the parameter, and is never compressed."""
-
-    OF_PARAM = enum.auto()
+T = TypeVar("T")
+_HANDED = (Statistic, Keyword, RandomKey, LayerIndex, Recomputed, PerLeaf)
 
 
-class Clock(NamedTuple):
-    """Scalars that all of a rule's leaves share. They stand still while the leaves are frozen."""
-
-    name: str
-    initial: Callable[[Context], Any]
-    tick: Callable[..., tuple[Any, dict[str, Any]]]  # to its next value, and keywords for the rule
-
-
-def counter(name: str, keywords: Callable[..., dict[str, Any]]) -> Clock:
-    """A clock that counts a rule's earlier calls, and hands it `keywords(count, **values)`."""
-    return Clock(
-        f"{name}_count",
-        lambda ctx: jnp.zeros((), jnp.int32),
-        lambda count, **values: (next_step(count), keywords(count, **values)),
-    )
+def asked_for(function: Callable[..., Any], skip: int) -> frozenset[str]:
+    """The names of the arguments of `function`, after the first `skip`."""
+    return frozenset(list(inspect.signature(function).parameters)[skip:])
 
 
 class Rule(Stage):
-    """`function`, leaf by leaf. `leafwise` describes the calling convention.
-
-    Built-in rules may also ask for `leaf_id`, a hash of the path; `setting`, whatever the function
-    of that name gave for the leaf; and `twin`, the first input computed a second time, which spares
-    a rule that both measures and scales its input a temporary.
-    """
-
-    is_leafwise = True
+    """`function`, leaf by leaf. `leafwise` describes the arguments."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        initial: Mapping[str, Any] | None = None,
-        hyperparameters: Mapping[str, Any] | None = None,
+        buffers: Mapping[str, Any] | None,
+        arguments: Mapping[str, Any],
         *,
-        traits: Trait = Trait.NONE,
-        clock: Clock | None = None,
+        scalars: Mapping[str, Any] | None = None,
+        prepare: Callable[..., Any] | None = None,
+        elementwise: bool = False,
+        makes_step: bool | None = None,
+        costly: bool = False,
         joins: bool = False,
         into: str | None = None,
-        by_axis: bool = False,
-        setting: Callable[[str, Context], Hashable] | None = None,
     ) -> None:
-        self.function, self.initial = function, dict(initial or {})
-        self.hyperparameters = dict(hyperparameters or {})
-        self.into, self.by_axis, self._setting = into, by_axis, setting
-        parameters = inspect.signature(function).parameters
-        positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        plain = [name for name in positional if name not in _SPECIAL | set(self.hyperparameters)]
-        self.fields = plain[: len(plain) - len(self.initial)] if joins else None
-        self.wants = set(parameters) - set(plain if joins else positional[: 1 + len(self.initial)])
-        if clock is None and "count" in self.wants:
-            name = next(iter(self.initial), function.__name__.strip("_<>"))
-            clock = counter(name, lambda count, **_: {"count": count})
-        self.clock = clock
-        self.reported = ["learning_rate"] if "learning_rate" in self.hyperparameters else []
-        if by_axis or any(map(callable, self.initial.values())):
-            traits |= Trait.SHAPED
-        entries = [*self.initial, *self.reported, *([clock.name] if clock else [])]
-        super().__init__(entries=entries, traits=traits)
-
-    def setting(self, path: str, ctx: Context) -> Hashable:
-        return self._setting(path, ctx) if self._setting else None
-
-    def clock_key(self, ctx: Context, start: int) -> str:
-        assert self.clock is not None
-        return self.key(ctx, self.clock.name) + (f":from_{start}" if start else "")
-
-    def init(self, ctx: Context) -> State:
-        state = {
-            self.key(ctx, n): ctx.scalar(ctx.value(self.hyperparameters[n])) for n in self.reported
+        buffers, scalars, arguments = dict(buffers or {}), dict(scalars or {}), dict(arguments)
+        if not isinstance(rate := arguments.get("learning_rate", 0), (Hyperparameter, *_HANDED)):
+            if "learning_rate" in arguments:
+                arguments["learning_rate"] = Hyperparameter(rate, "learning_rate")
+                makes_step = True if makes_step is None else makes_step
+        self.function, self.prepare, self.into = function, prepare, into
+        self.arguments, self.elementwise = arguments, elementwise
+        self.hyperparameters = {
+            name: x.value if isinstance(x, Hyperparameter) else x
+            for name, x in arguments.items()
+            if not isinstance(x, _HANDED)
         }
-        if self.clock:
-            for start in {0, *(leaf.start for leaf in ctx.leaves.values())}:
-                state[self.clock_key(ctx, start)] = self.clock.initial(ctx)
-        for name, initial in self.initial.items():
-            state |= self._init_buffer(name, initial, ctx)
-        return state
+        self._read_signature(joins, len(buffers))
 
-    def _init_buffer(self, name: str, initial: Any, ctx: Context) -> State:
-        key, params = self.key(ctx, name), ctx.need_params(self)
-        values: dict[str, Any] = {}
-        scales: dict[str, Any] = {}
-        for path, leaf in ctx.leaves.items():
-            if callable(initial):
-                keywords = {"setting": self.setting(leaf.members[0], ctx)} if self._setting else {}
-                make = functools.partial(initial, **keywords)
-                made = (jax.vmap(make) if leaf.stacked else make)(placement.widen(params[path]))
-                values[path] = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), made)
-            elif initial is Copy.OF_PARAM:
-                values[path] = jnp.array(params[path], leaf.dtype)
-            else:
-                x = placement.filled(params[path], initial)
-                dtype = codecs.dtype_for(ctx.storage, x, leaf.members != (path,))
-                fine = path in ctx.whitened and name in ("momentum", "trace")
-                values[path], its_scales = codecs.store(x, dtype, fine)
-                scales |= {} if its_scales is None else {path: its_scales}
-        if callable(initial):
-            return buffers.by_path(ctx, key, values)
-        return buffers.mirrored(ctx, key, values, scales)
+        self.prepared = list(scalars)  # the scalars that `prepare` gets
+        self.prepare_wants = asked_for(prepare, len(scalars)) if prepare else frozenset()
+        self.count = None
+        if "count" in self.wants | self.prepare_wants or self.declared(RandomKey):
+            self.count = f"{next(iter(buffers), function.__name__.strip('_<>'))}_count"
+            scalars[self.count] = Scalar(0)
+        for rate in self.with_role("learning_rate")[:1]:
+            scalars["learning_rate"] = Scalar(self.hyperparameters[rate], shared=True, report=True)
 
-    def job(self, state: State, ctx: Context) -> Job:
-        return Job(self, state, ctx)
+        self.makes_step = makes_step
+        keywords = [each.name for each in self.declared(Keyword).values()]
+        traits = self._traits(buffers) | (Trait.COSTLY if costly else Trait.NONE)
+        super().__init__(buffers=buffers, scalars=scalars, keywords=keywords, traits=traits)
+        sharing = {self.scalars[name].shared for name in self.prepared}
+        if len(sharing | ({False} if "count" in self.prepare_wants else set())) > 1:
+            raise ValueError(
+                "`prepare` gets either shared scalars, or each parameter's own and `count`."
+            )
+        self.shares_scalars = False not in sharing and "count" not in self.prepare_wants
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        if ctx.run_rule is None:
-            return fused([(self, ctx)], updates, state, ctx)
-        if self.fields is None:
-            return ctx.run_rule([one_tree(updates, self)]), {}
-        record = with_branches(updates, self.fields, self)
-        result = ctx.run_rule([record[name] for name in self.fields])
-        return (Record(record | {self.into: result}) if self.into else result), {}
+    def _read_signature(self, joins: bool, buffers: int) -> None:
+        parameters = inspect.signature(self.function).parameters
+        positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        plain = [name for name in positional if name not in {"param", "count", *self.arguments}]
+        self.branches = plain[: len(plain) - buffers] if joins else None
+        self.wants = set(parameters) - set(plain if joins else positional[: 1 + buffers])
+
+    def _traits(self, buffers: Mapping[str, Any]) -> Trait:
+        traits = Trait.DECAYS if self.with_role("weight_decay") else Trait.NONE
+        factors = [self.hyperparameters[name] for name in self.with_role("multiplier")]
+        if self.makes_step or any(is_concrete(factor) and factor < 0 for factor in factors):
+            traits |= Trait.STEPS
+        elif not is_concrete(*factors) or (self.makes_step is None and not factors):
+            traits |= Trait.MAY_STEP
+        by_leaf = any(each.over == "leaf" for each in self.declared(Statistic).values())
+        reshapes = any(callable(getattr(each, "initial", each)) for each in buffers.values())
+        needs_layout = self.declared(PerLeaf) | self.declared(RandomKey) | self.declared(LayerIndex)
+        is_shaped = not self.elementwise or by_leaf or reshapes or needs_layout
+        return traits | Trait.SHAPED if is_shaped else traits
+
+    def declared(self, kind: type[T]) -> dict[str, T]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, kind)}
+
+    def with_role(self, role: str) -> list[str]:
+        return [name for name, x in self.declared(Hyperparameter).items() if x.role == role]
+
+    @property
+    def reads_param(self) -> bool:
+        return "param" in self.wants or any(
+            each.of == "param" or (callable(each.of) and "param" in asked_for(each.of, 0))
+            for each in self.declared(Statistic).values()
+        )
+
+    def facts(self, scope: Scope) -> Mapping[str, Mapping[str, Hashable]]:
+        return {name: scope.chosen(each) for name, each in self.declared(PerLeaf).items()}
+
+    def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
+        if self.branches is None:
+            value = one_tree(value, self)
+            if any(buffer.holds is None for buffer in self.buffers.values()):
+                value = self.limit(plan, value, scope)
+            return self.plan_on(plan, (value,), scope)
+        record = with_branches(value, self.branches, self)
+        result = self.plan_on(plan, tuple(record[name] for name in self.branches), scope)
+        return record | {self.into: result} if self.into else result
+
+    @staticmethod
+    def limit(plan: Plan, value: Value, scope: Scope, apart: bool = False) -> Any:
+        """`value`, limited so that its squares are finite."""
+        if isinstance(value, dict):
+            return {name: Rule.limit(plan, x, scope, apart) for name, x in value.items()}
+        return plan.add("rule", scope.replace(stage=_LIMITS[apart]), (value,))
+
+    def plan_on(self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any) -> Any:
+        if not self.elementwise or self.declared(RandomKey):
+            scope.refuse_parts(True, self.declared(PerLeaf).values())
+        elif self.declared(LayerIndex):  # it can place a slice, but not a shard
+            scope.only({p for p, x in scope.leaves.items() if x.first_layer is None}).refuse_parts(
+                True
+            )
+        for index in self.declared(LayerIndex).values():
+            for path in (path for leaf in scope.leaves.values() for path in leaf.members):
+                shape = jnp.shape(scope.tree.leaves[path])
+                if not shape or index.layers not in (None, shape[0]):
+                    raise ValueError(
+                        f"{self} needs {index.layers or 'its'} layers along axis 0, "
+                        f"but {path!r} has shape {shape}."
+                    )
+        # A whole leaf's own statistic is measured inside the rule's kernel, and needs no term.
+        parts = scope.only({path for path, leaf in scope.leaves.items() if leaf.is_part})
+        measured = {}
+        for name, statistic in self.declared(Statistic).items():
+            if statistic.over == "tree" and statistic.of is None:
+                measured[name] = inputs[0]
+            elif statistic.over == "tree" or parts.leaves:
+                its_scope = scope if statistic.over == "tree" else parts
+                measured[name] = plan.add("term", its_scope, inputs, statistic=name)
+        return plan.add("rule", scope, inputs, measured=measured, **more)
 
 
-def _traits(elementwise: bool, hyperparameters: Mapping[str, Any]) -> Trait:
-    shaped = Trait.NONE if elementwise else Trait.SHAPED
-    return shaped | (Trait.DESCENDS if "learning_rate" in hyperparameters else Trait.NONE)
-
-
-@piece
-def leafwise(
-    rule: Callable[..., Any],
-    buffers: Mapping[str, Any] | None = None,
-    *,
-    elementwise: bool = False,
-    **hyperparameters: Any,
-) -> Stage:
-    """Makes a transformation from a rule for one array.
-
-    `rule(g, *buffers, **hyperparameters)` returns the update, or `(update, *buffers)` if it has
-    buffers. All arrays are float32 or wider, and schedules arrive evaluated. A rule that has an
-    argument named `param` gets the parameter; one named `count` gets the number of earlier calls.
-
-    Args:
-        rule: The function.
-        buffers: State entry names, each with a number to fill an array like the parameter with,
-            or a function from the parameter to an initial value of any shape.
-        elementwise: A promise that `rule` treats each element alone, which lets `packed` put
-            leaves of different shapes together.
-        **hyperparameters: Numbers, traced values or schedules. One named `learning_rate` shows in
-            `metrics`, and says that the result is a step to add to the parameters.
-
-    >>> def signum(g, m, decay):
-    ...     m = decay * m + (1 - decay) * g
-    ...     return jnp.sign(m), m
-    >>> tx = gradtx.leafwise(signum, {"momentum": 0.0}, decay=0.9)
-    >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.ones(2)))[0]
-    Array([ 1., -1.], dtype=float32)
-    """
-    return Rule(rule, buffers, hyperparameters, traits=_traits(elementwise, hyperparameters))
-
-
-@piece
-def join(
-    rule: Callable[..., Any],
-    buffers: Mapping[str, Any] | None = None,
-    *,
-    into: str | None = None,
-    elementwise: bool = False,
-    **hyperparameters: Any,
-) -> Stage:
-    """Turns the record from a `fork` back into one tree, leaf by leaf.
-
-    The first arguments of `rule` name the branches that it reads; the rest is as in `leafwise`.
-    With `into`, the result becomes that branch of the record, and the other branches stay.
-
-    >>> two_speeds = gradtx.chain(
-    ...     gradtx.fork(fast=gradtx.momentum(0.5), slow=gradtx.momentum(0.99)),
-    ...     gradtx.join(lambda fast, slow, alpha: fast + alpha * slow, alpha=5.0),
-    ... )
-    """
-    traits = _traits(elementwise, hyperparameters)
-    return Rule(rule, buffers, hyperparameters, traits=traits, joins=True, into=into)
+# The second is spelled differently, or XLA would store one result for RMSProp's two kernels.
+_LIMITS = [
+    Rule(limit, None, {}, elementwise=True, makes_step=False)
+    for limit in (lambda x: bounded(x), lambda x: -bounded(-x))
+]

@@ -1,32 +1,38 @@
-"""What every transformation is inside: a tree of stages that work on flat dicts of leaves."""
+"""What every transformation is inside: a tree of stages, each with a scope in the parameters."""
 
 import dataclasses
 import enum
-import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
 
-import jax
-import jax.numpy as jnp
+from gradtx.arguments.calls import Call
+from gradtx.core.declarations import Buffer, PerLeaf, Scalar
+from gradtx.core.plan import Plan, Value
+from gradtx.selectors import Tree
+from gradtx.storage.leaves import Leaf
+from gradtx.storage.store import Store
 
-from gradtx.core import placement, selectors, trees
-from gradtx.core.calls import Call
-from gradtx.core.checks import MAX_STEP
-from gradtx.core.norms import global_norm
-from gradtx.core.trees import Leaves, PyTree
-
-State: TypeAlias = dict[str, Any]
-T = TypeVar("T")
+METRICS = (
+    "learning_rate",
+    "grad_norm",
+    "loss_scale",
+    "plateau_scale",
+    "skipped_steps",
+    "skipped_spikes",
+)
+_RESERVED = ("step", "master", "packs", "hyperparams")
+ALL_KEYWORDS = "*"
 
 
 class Trait(enum.Flag):
-    """What the stages around a stage need to know about it."""
+    """What the stages around a stage need to know about it, gathered from its declarations."""
 
     NONE = 0
-    DESCENDS = enum.auto()  # turns a direction into a step that is added to the parameters
+    STEPS = enum.auto()  # turns a direction into a step that is added to the parameters
+    MAY_STEP = enum.auto()  # has not said whether it does, or does so on some steps only
     DECAYS = enum.auto()  # adds weight decay that a later stage has to turn into a step
-    SQUARES = enum.auto()  # keeps squares of its input
+    SQUARES = enum.auto()  # keeps squares of its input, or may
     GATES = enum.auto()  # takes a step on some calls only
     COSTLY = enum.auto()  # is worth a branch to skip
     SHAPED = enum.auto()  # treats a leaf as a whole, not element by element
@@ -34,233 +40,182 @@ class Trait(enum.Flag):
     OPAQUE = enum.auto()  # needs the user's own tree, and keeps state that gradtx cannot see into
 
 
-class Record(dict[str, Leaves]):
-    """The output of a fork: leaves by branch name."""
-
-
-def _branches(record: Record) -> tuple[Any, Any]:
-    return list(record.values()), tuple(record)
-
-
-jax.tree_util.register_pytree_node(
-    Record, _branches, lambda names, branches: Record(zip(names, branches, strict=True))
-)
-
-
-class Entries(State):
-    """An optimizer state whose missing entries explain themselves."""
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise ValueError(
-            f"The state has no entry {key!r}, so another transformation made it. "
-            "Call tx.init(params), or gradtx.carry_over(state, tx, params) to keep what fits."
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """What a stage knows about a parameter, or about a pack that stands for several."""
-
-    shape: tuple[int, ...]
-    dtype: Any  # the wide dtype that its arithmetic runs in
-    members: tuple[str, ...]  # the paths of the parameters that it stands for
-    stacked: bool = False  # whether axis 0 runs over the members
-    start: int = 0  # the step at which it is unfrozen
-    live: Any = None  # where it trains in this step; None for everywhere
-
-
-class Tree:
-    """The user's parameter tree, or the gradients where `update` got no parameters."""
-
-    def __init__(self, value: PyTree) -> None:
-        self.value = value
-        self.leaves = trees.flatten(value)
-        self.is_placeholder = not self.leaves
-        self._remembered: dict[int, tuple[Any, Any]] = {}
-
-    def mirror(self, values: Mapping[str, Any]) -> PyTree:
-        """A tree like this one that holds `values`, and `None` elsewhere."""
-        return trees.unflatten(self.value, [values.get(path) for path in self.leaves])
-
-    def select(self, selector: selectors.Selector) -> set[str]:
-        return self.once(selector, lambda: selectors.select(selector, self.value, self.leaves))
-
-    def once(self, owner: object, compute: Callable[[], T]) -> T:
-        """`compute()`, remembered for `owner` while this tree lives."""
-        if id(owner) not in self._remembered:
-            self._remembered[id(owner)] = owner, compute()
-        return self._remembered[id(owner)][1]  # type: ignore[no-any-return]
-
-
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """Everything that a stage may read besides its input and the state."""
-
-    tree: Tree
-    leaves: dict[str, Leaf]  # the ones that this stage works on
-    params: Leaves | None
-    dtype: Any  # of scalars in the state
-    step: Any
-    extras: Mapping[str, Any]
-    clock: str = "step"  # the state entry that `step` was read from
-    key: Callable[[str], str] = str  # from a stage's name for an entry to its key in the state
-    storage: str | None = None
-    whitened: Set[str] = frozenset()  # at `init`, the leaves whose momentum gets int8's fine code
-    narrow_inputs: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # (wide, as given)
-    run_rule: Callable[[list[Leaves]], Leaves] | None = None  # set while `fused` runs one leaf
-    go: Any = None  # whether the gates around this stage let the step happen; None for no gate
-    held: set[str] = dataclasses.field(default_factory=set)  # entries that obey `go` already
-
-    def replace(self, **changes: Any) -> "Context":
-        return dataclasses.replace(self, **changes)
-
-    def only(self, paths: set[str]) -> "Context":
-        """This context, narrowed to the parameters at `paths`."""
-        kept = {path: leaf for path, leaf in self.leaves.items() if leaf.members[0] in paths}
-        return self.replace(leaves=kept)
-
-    def value(self, hyperparameter: Any) -> Any:
-        """A hyperparameter at this step. A Python number stays one, and so stays double."""
-        value = hyperparameter(self.step) if callable(hyperparameter) else hyperparameter
-        return value if isinstance(value, int | float) else jnp.asarray(value, self.dtype)
-
-    def scalar(self, value: Any) -> jax.Array:
-        return jnp.array(value, self.dtype)
-
-    def norm(self, updates: Leaves) -> jax.Array:
-        """The global norm. A gradient that is still as it came is measured in its own dtype,
-        or XLA would store a float32 copy of it."""
-        return global_norm([self.narrow_inputs.get(id(x), (x, x))[1] for x in updates.values()])
-
-    def need_params(self, who: object) -> Leaves:
-        if self.params is None:
-            raise ValueError(f"{who} needs the parameters. Call tx.update(grads, state, params).")
-        return self.params
-
-    def need_extra(self, name: str, who: object) -> Any:
-        if name not in self.extras:
-            raise ValueError(f"{who} needs {name}. Call tx.update(..., {name}=...).")
-        return self.extras[name]
-
-
 class Stage:
-    """A node of a composition.
+    """A node of a composition. It names its entries in the state; names that repeat get numbers."""
 
-    The state is one flat dict. A stage reads what it likes and returns the entries that it
-    changed. It names its own entries; the base class numbers names that repeat.
-    """
-
-    call: Call  # what built it, which decides equality
+    call: Call  # what built it
     shown: Call  # what it prints as
-    extras: frozenset[str] = frozenset()  # the keywords of `update` that it reads
-    is_leafwise = False  # whether it is a rule, or only routes leaves to rules
 
     def __init__(
         self,
         *children: "Stage",
-        entries: Iterable[str] = (),
-        prefixes: Sequence[str] | None = None,
+        buffers: Mapping[str, Any] | None = None,
+        scalars: Mapping[str, Any] | None = None,
+        keywords: Iterable[str] = (),
         traits: Trait = Trait.NONE,
+        prefixes: Sequence[str] | None = None,
+        entries: Iterable[str] = (),
     ) -> None:
-        self.children = children
-        self.is_leafwise = self.is_leafwise and all(child.is_leafwise for child in children)
-        self.own_traits = traits
-        self.traits: Trait = functools.reduce(Trait.__or__, (c.traits for c in children), traits)
-        self.extras = self.extras.union(*(child.extras for child in children))
-        self.names: list[str] = []
-        self._renames = [
-            {name: self._claim(prefix + name) for name in child.names}
-            for child, prefix in zip(children, prefixes or [""] * len(children), strict=True)
-        ]
-        self._own = {name: self._claim(name) for name in entries}
+        """`entries` are those that the stage makes for itself, in `extra_state`."""
+        self.children, self.entries = children, tuple(entries)
+        self.buffers = {n: _declared(Buffer, x) for n, x in (buffers or {}).items()}
+        self.scalars = {n: _declared(Scalar, x) for n, x in (scalars or {}).items()}
+        self._refuse_reserved_names()
+        if any(each.holds in ("squares", None) for each in self.buffers.values()):
+            traits |= Trait.SQUARES
+        self.own_traits = self.traits = traits
+        self.keywords = frozenset(keywords).union(*(child.keywords for child in children))
+        self.names: dict[str, Buffer | None] = {}  # all entries under here; None for no buffer
+        self._renames: list[dict[str, str]] = []
+        for child, prefix in zip(children, prefixes or [""] * len(children), strict=True):
+            claim = (self._claim(prefix + self.renamed(n, b), b) for n, b in child.names.items())
+            self._renames.append(dict(zip(child.names, claim, strict=True)))
+            self.traits |= child.traits
+        own = dict.fromkeys([*self.scalars, *self.entries]) | self.buffers
+        self._own = {name: self._claim(name, buffer) for name, buffer in own.items()}
 
-    def _claim(self, name: str) -> str:
+    def _refuse_reserved_names(self) -> None:
+        for name in [*self.buffers, *self.scalars]:
+            taken = _RESERVED + (METRICS if name in self.buffers else ())
+            if ":" in name or re.sub(r".*/|_\d+$", "", name) in taken:
+                raise ValueError(
+                    f"A piece cannot keep an entry named {name!r}. gradtx itself uses "
+                    f"{', '.join(taken)}, and names with a colon."
+                )
+
+    def _claim(self, name: str, buffer: Buffer | None) -> str:
         stem, number = re.sub(r"_\d+$", "", name), 1
         while name in self.names:
             number += 1
             name = f"{stem}_{number}"
-        self.names.append(name)
+        self.names[name] = buffer
         return name
 
-    def key(self, ctx: Context, name: str) -> str:
-        """The state key of one of this stage's own entries."""
-        return ctx.key(self._own[name])
+    def renamed(self, name: str, buffer: Buffer | None) -> str:
+        """The name here of the next child's entry."""
+        return name
 
-    def narrow(self, index: int, ctx: Context) -> Context:
-        """The context of a child, names aside."""
-        return ctx
+    def enter(self, index: int, scope: "Scope") -> "Scope":
+        """The scope of a child, given one that covers all of this stage's leaves."""
+        return scope
 
-    def context(self, index: int, ctx: Context) -> Context:
-        renames = self._renames[index]
-        return self.narrow(index, ctx).replace(key=lambda name: ctx.key(renames[name]))
+    def descendants(self) -> Iterator["Stage"]:
+        """This stage and all under it, in the order in which they run."""
+        yield self
+        for child in self.children:
+            yield from child.descendants()
 
-    def walk(self, ctx: Context) -> Iterator[tuple["Stage", Context]]:
-        """This stage and all under it, in order, each with the context that it works in."""
-        yield self, ctx
-        for index, child in enumerate(self.children):
-            yield from child.walk(self.context(index, ctx))
-
-    def setting(self, path: str, ctx: Context) -> Hashable:
-        """What this stage does differently for one parameter, such as its matrix axes."""
-        return None
-
-    def job(self, state: State, ctx: Context) -> Any:
-        """A rule's work for this step."""
-        return None
-
-    def frozen(self, ctx: Context) -> Mapping[str, int | None]:
-        """The parameters that this stage freezes, each with the step that frees it, if any."""
+    def mark(
+        self, scope: "Scope", leaves: Mapping[str, Leaf]
+    ) -> Mapping[str, Mapping[str, Any] | None]:
+        """Changes to `Leaf`s that hold in the whole composition. `None` takes a leaf out of it."""
         return {}
 
-    def init(self, ctx: Context) -> State:
-        state: State = {}
-        for index, child in enumerate(self.children):
-            state |= child.init(self.context(index, ctx))
-        return state
+    def receive(self, gradients: Mapping[str, Any], ctx: Any) -> Mapping[str, Any]:
+        """Changes to the caller's gradients, made before any stage runs and outside every gate."""
+        return {}
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        """Runs the only child. The base class is thus a wrapper that does nothing."""
-        return self.run(0, updates, state, ctx)
+    def verify(self, state: Mapping[str, Any], scope: "Scope") -> None:
+        """Raises if a state is for another reading of the parameters than this stage's."""
 
-    def run(self, index: int, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        return self.children[index].update(updates, state, self.context(index, ctx))
+    def extra_state(self, scope: "Scope", params: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
 
-    def __hash__(self) -> int:
-        return hash(self.call)
+    def facts(self, scope: "Scope") -> Mapping[str, Mapping[str, Hashable]]:
+        """What each `PerLeaf` of this stage says, by its name and then by leaf."""
+        return {}
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stage) and self.call == other.call
+    def plan(self, plan: Plan, value: Value, scope: "Scope") -> Value:
+        """Adds the stage's work to `plan`. By default that is its children's, in series."""
+        for index in range(len(self.children)):
+            value = scope.child(index).plan(plan, value)
+        return value
 
     def __repr__(self) -> str:
         return repr(self.shown) if hasattr(self, "shown") else type(self).__name__
 
 
-class Marker(Stage):
-    """A wrapper that changes only the context of what it wraps."""
-
-    is_leafwise = True
+def _declared(kind: type[Any], value: Any) -> Any:
+    return value if isinstance(value, kind) else kind(value)
 
 
-def one_tree(updates: Any, who: object) -> Leaves:
-    if isinstance(updates, Record):
-        raise ValueError(
-            f"{who} needs one tree, but gets the branches {', '.join(updates)} of a fork. "
-            "Put a join, such as divide_by_root, after the fork."
-        )
-    return updates  # type: ignore[no-any-return]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """A stage at its place in a composition, for one parameter tree."""
 
+    stage: Stage
+    tree: Tree
+    leaves: Mapping[str, Leaf]  # the ones that the stage works on
+    dtype: Any  # of scalars in the state
+    store: Store | None  # during `update`
+    keys: Mapping[str, str]  # from the names in `stage.names` to keys of the state
+    above: Any = None  # the scope of the stage that holds this one
+    is_outline: bool = False  # whether the leaves stay parameters, and never packs or projections
+    clock: str = "step"  # the key of the step count that schedules read
+    storage: str = "float32"  # what `compress` asks for
+    whitened: Set[str] = frozenset()  # the leaves whose momentum gets int8's fine code
+    reshaped: bool = False  # whether a projection has given the leaves other shapes
 
-def with_branches(updates: Any, names: Iterable[str], who: object) -> Record:
-    if not isinstance(updates, Record) or not updates.keys() >= set(names):
-        found = f"branches {', '.join(updates)}" if isinstance(updates, Record) else "no fork"
-        raise ValueError(f"{who} reads the branches {', '.join(names)}, but follows {found}.")
-    return updates
+    def replace(self, **changes: Any) -> "Scope":
+        return dataclasses.replace(self, **changes)
 
+    def only(self, paths: Set[str]) -> "Scope":
+        return self.replace(leaves={n: x for n, x in self.leaves.items() if x.members[0] in paths})
 
-def next_step(step: jax.Array) -> jax.Array:
-    return jnp.minimum(step, MAX_STEP - 1) + 1
+    def child(self, index: int) -> "Scope":
+        keys = {name: self.keys[here] for name, here in self.stage._renames[index].items()}
+        child = self.replace(stage=self.stage.children[index], keys=keys, above=self)
+        return self.stage.enter(index, child)
 
+    def walk(self) -> Iterator["Scope"]:
+        """This scope and all under it, in the order in which the stages run."""
+        yield self
+        for index in range(len(self.stage.children)):
+            yield from self.child(index).walk()
 
-def conform(changes: State, state: State) -> State:
-    """`changes` with the dtypes and shardings that `init` fixed."""
-    return {key: jax.tree.map(placement.conform, new, state[key]) for key, new in changes.items()}
+    def plan(self, plan: Plan, value: Value) -> Value:
+        return self.stage.plan(plan, value, self)
+
+    def key(self, name: str) -> str:
+        """The state's key for one of the stage's own entries."""
+        return self.keys[self.stage._own[name]]
+
+    def scalar_key(self, name: str) -> str:
+        priority = self.stage.scalars[name].evaluate
+        return self.key(name) + ("" if priority is None else f":eval_{priority}")
+
+    def mirrors(self, name: str) -> bool:
+        """Whether a buffer has its parameters' shapes, and so their tree."""
+        return not (self.reshaped or callable(self.stage.buffers[name].initial))
+
+    def chosen(self, declared: PerLeaf) -> Mapping[str, Hashable]:
+        """What `declared` says of each leaf."""
+        paths = tuple(leaf.members[0] for leaf in self.leaves.values())
+        found = self.tree.once((declared, paths), lambda: declared.choose(self.tree, paths))
+        return {name: found[leaf.members[0]] for name, leaf in self.leaves.items()}
+
+    def refuse_parts(self, needs_shape: bool, declared: Iterable[PerLeaf] = ()) -> None:
+        """Raises if the stage would take a part of an array for the whole of it."""
+        facts = [(each, self.chosen(each)) for each in declared]
+        for path, leaf in self.leaves.items():
+            if needs_shape and leaf.first_layer is not None:
+                apart = [
+                    each.keeps_layers_apart(said[path], len(leaf.shape)) for each, said in facts
+                ]
+                if not (apart and all(apart)):
+                    raise ValueError(
+                        f"{self.stage} needs all layers of {path!r} at once, so it cannot update "
+                        "them one at a time. If it treats each element alone, say elementwise=True."
+                    )
+            if leaf.undeclared:
+                raise ValueError(
+                    f"{self.stage} needs to know why {path!r} differs along the mesh axes "
+                    f"{leaf.undeclared}. For shards of one model, use gradtx.in_shard_map(tx, "
+                    f"shards={leaf.undeclared}); for a separate run on each device, shards=(). "
+                    "If only the gradient differs, pass params to update."
+                )
+            if needs_shape and leaf.shards:
+                raise ValueError(
+                    f"{self.stage} needs whole arrays. Call it under jit, outside shard_map. "
+                    "If it treats each element alone, say elementwise=True."
+                )

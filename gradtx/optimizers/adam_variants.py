@@ -6,13 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import Decay, Finite, NonNegative
+from gradtx.arguments.checks import Decay, Finite, NonNegative
 from gradtx.core.combinators import along, chain, fork, identity
-from gradtx.core.norms import quotient
-from gradtx.core.pair import GradientTransformation, composition
-from gradtx.core.rules import join
-from gradtx.core.selectors import Selector
+from gradtx.core.pair import GradientTransformation, composition, piece
+from gradtx.numerics.norms import quotient
+from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import adam_moments, corrected, ema, scale_by_rms
+from gradtx.transforms.compression import compress, stored_as
+from gradtx.transforms.corrections import bias_correction, nesterov_correction
+from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.denominators import (
     Threshold,
     additive_second_moment,
@@ -20,16 +22,14 @@ from gradtx.transforms.denominators import (
     divide_when_tractable,
 )
 from gradtx.transforms.moments import (
-    bias_correction,
     difference,
     divide_by_root,
     momentum,
-    nesterov_correction,
     running_maximum,
     second_moment,
 )
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
-from gradtx.transforms.storage import stored_as
+from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.shorthand import join_per_element
 
 
 def _ratio(m: Array, v: Array) -> Array:
@@ -48,7 +48,7 @@ def _fourth_root(count: Array) -> Array:
     return jnp.sqrt(jnp.sqrt(count))
 
 
-@composition
+@piece
 def adamaxw(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -57,24 +57,48 @@ def adamaxw(
     weight_decay: NonNegative = 1e-4,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """Adamax with decoupled weight decay."""
+    """Adamax (Kingma and Ba, 2015) with the weight decay of AdamW.
+
+        w ← max(b2 · w, |g| + eps)
+        p ← p - learning_rate · (m / w + weight_decay · p)
+
+    Args:
+        b2: How much of the maximum is kept at each step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adamaxw(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         fork(m=ema(b1), v=running_maximum(b2, eps)),
-        join(_ratio, elementwise=True),
+        join_per_element(_ratio),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )
 
 
-@composition
+@piece
 def adamax(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-8
 ) -> GradientTransformation:
-    """Adamax (Kingma and Ba, 2015): the step is m / u, with u ← max(b2 · u, |g| + eps)."""
+    """Adamax (Kingma and Ba, 2015): Adam that divides by the largest recent gradient.
+
+        w ← max(b2 · w, |g| + eps)
+        p ← p - learning_rate · m / w
+
+    Args:
+        b2: How much of the maximum is kept at each step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adamax(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return adamaxw(learning_rate, b1, b2, eps, weight_decay=0.0)
 
 
-@composition
+@piece
 def adabelief(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -86,10 +110,23 @@ def adabelief(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """AdaBelief (Zhuang et al., 2020): Adam with the second moment of g - m."""
+    """AdaBelief (Zhuang et al., 2020): Adam that takes larger steps where the gradient is steady.
+
+        v ← b2 · v + (1 - b2) · (g - m)² + eps_root
+        p ← p - learning_rate · m / (√v + eps)
+
+    Args:
+        eps_root: Added to v at every step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adabelief(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
-        fork(m=momentum(b1), g=identity()),
-        join(_surprise, into="v", elementwise=True),
+        # g - m is often far smaller than m, and so than the error of a compressed m.
+        fork(m=compress(momentum(b1), "float32"), g=identity()),
+        join_per_element(_surprise, into="v"),
         along(v=corrected(second_moment(b2, offset=eps_root), b2)),
         nesterov_correction(b1) if nesterov else along(m=bias_correction(b1)),
         divide_by_root(eps),
@@ -98,7 +135,7 @@ def adabelief(
     )
 
 
-@composition
+@piece
 def radam(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -109,7 +146,21 @@ def radam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """RAdam (Liu et al., 2020): momentum until v has seen enough samples, then damped Adam."""
+    """RAdam (Liu et al., 2020): Adam with a warmup built in.
+
+    It steps by the momentum alone until v has seen enough samples. Then it takes Adam's step, times a
+    factor r that rises to 1:
+
+        p ← p - learning_rate · r · m / (√v + eps)
+
+    Args:
+        threshold: How many samples v must average before it is used.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.radam(0.3), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         adam_moments(b1, b2, nesterov=nesterov),
         divide_when_tractable(b2, eps, eps_root, threshold),
@@ -117,11 +168,20 @@ def radam(
     )
 
 
-@composition
+@piece
 def yogi(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-3
 ) -> GradientTransformation:
-    """Yogi (Zaheer et al., 2018): Adam with v ← v - (1 - b2) · sign(v - g²) · g²."""
+    """Yogi (Zaheer et al., 2018): Adam whose second moment forgets slowly, which steadies its steps.
+
+        v ← v - (1 - b2) · sign(v - g²) · g²
+        p ← p - learning_rate · m / (√v + eps)
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.yogi(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         fork(m=ema(b1), v=corrected(additive_second_moment(b2), b2)),
         divide_by_root(eps),
@@ -129,7 +189,7 @@ def yogi(
     )
 
 
-@composition
+@piece
 def adan(
     learning_rate: NonNegative,
     b1: Decay = 0.98,
@@ -142,24 +202,37 @@ def adan(
     *,
     difference_weight: Finite | None = None,
 ) -> GradientTransformation:
-    """Adan (Xie et al., 2022): Adam on g + b2 · d, where d is the change in g since the last step.
+    """Adan (Xie et al., 2022): Adam on a guess at the next gradient.
 
-    Optax weights d by 1 - b2; `difference_weight=1 - b2` gives its numbers. Weight decay is
-    AdamW's, as in Optax, not the paper's proximal step.
+        v ← b3 · v + (1 - b3) · (g + b2 · d)²
+        p ← p - learning_rate · (m + b2 · n) / (√v + eps)
+
+    d is the change in g since the last step, and m and n are the moving averages of g and of d.
+    Weight decay is AdamW's, as in Optax, and not the paper's proximal step.
+
+    Args:
+        b2: How much of n is kept at each step.
+        b3: How much of v is kept at each step.
+        difference_weight: The weight of d and n, in place of b2. `1 - b2` gives Optax's numbers.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adan(0.1), steps=600)
+        >>> round(float(run.params), 1)
+        3.0
     """
     weight = b2 if difference_weight is None else difference_weight
     return chain(
         fork(m=identity(), extra=difference()),
-        join(_plus_extra, into="v", elementwise=True, weight=weight),
+        join_per_element(_plus_extra, into="v", weight=weight),
         along(m=ema(b1), extra=ema(b2), v=corrected(second_moment(b3), b3)),
-        join(_plus_extra, into="m", elementwise=True, weight=weight),
+        join_per_element(_plus_extra, into="m", weight=weight),
         divide_by_root(eps, eps_root),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )
 
 
-@composition
+@piece
 def ademamix(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -172,18 +245,32 @@ def ademamix(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """AdEMAMix (Pagliardini et al., 2024): AdamW, plus `alpha` times a second, slow momentum."""
+    """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, very slow momentum s, for long runs.
+
+        s ← b3 · s + (1 - b3) · g
+        p ← p - learning_rate · ((m + alpha · s) / (√v + eps) + weight_decay · p)
+
+    Args:
+        b3: How much of s is kept at each step.
+        alpha: The weight of s. The paper warms up both this and `b3`; give schedules for that.
+        mu_dtype: A 16-bit dtype stores all three moments in bfloat16, rounded stochastically.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.ademamix(0.1, alpha=1.0), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     moments = fork(m=ema(b1), extra=momentum(b3), v=corrected(second_moment(b2), b2))
     return chain(
         stored_as(mu_dtype, moments),
-        join(_plus_extra, into="m", elementwise=True, weight=alpha),
+        join_per_element(_plus_extra, into="m", weight=alpha),
         divide_by_root(eps, eps_root),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )
 
 
-@composition
+@piece
 def adopt(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -193,14 +280,27 @@ def adopt(
     *,
     nesterov: bool = False,
     use_clipping: bool = True,
-    clip_value_fn: Callable[[Array], Any] = _fourth_root,
+    clip_value_fn: Callable[[Array], Any] | None = None,
 ) -> GradientTransformation:
-    """ADOPT (Taniguchi et al., 2024): divide by the last step's √v, clip, then take the momentum.
+    """ADOPT (Taniguchi et al., 2024): a reordered Adam that converges with any `b2`.
 
-    The first step only measures v.
+        m ← b1 · m + (1 - b1) · clip(g / max(√v, eps))
+        p ← p - learning_rate · m
+
+    v is from before this step's g, so the first step only measures it.
+
+    Args:
+        eps: The least denominator.
+        use_clipping: False leaves out the clip.
+        clip_value_fn: A function from the step count to the clip's limit, by default the fourth root.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adopt(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
     """
     return chain(
-        divide_by_earlier_root(b2, eps, clip_value_fn if use_clipping else None),
+        divide_by_earlier_root(b2, eps, (clip_value_fn or _fourth_root) if use_clipping else None),
         stored_as(mu_dtype, momentum(b1, nesterov)),
         scale_by_learning_rate(learning_rate),
     )
@@ -215,7 +315,19 @@ def laprop(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """LaProp (Ziyin et al., 2020): Adam with the momentum taken after the division."""
+    """LaProp (Ziyin et al., 2020): Adam with the momentum taken after the division.
+
+        m ← b1 · m + (1 - b1) · g / (√v + eps)
+        p ← p - learning_rate · (m + weight_decay · p)
+
+    m and v are bias-corrected. The decay is AdamW's: the authors' code shrinks each weight by
+    `weight_decay` itself, whatever the learning rate.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.laprop(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True),
         ema(b1),

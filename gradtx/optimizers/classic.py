@@ -5,12 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import Decay, Factor, NonNegative, is_zero
+from gradtx.arguments.checks import Decay, Factor, NonNegative, is_zero
 from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.norms import square
-from gradtx.core.pair import GradientTransformation, composition
-from gradtx.core.rules import join
-from gradtx.core.selectors import Selector
+from gradtx.core.pair import GradientTransformation, composition, piece
+from gradtx.numerics.norms import square
+from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import (
     corrected,
     divide,
@@ -19,8 +18,11 @@ from gradtx.transforms.adaptive import (
     scale_by_rms,
     scale_by_rss,
 )
+from gradtx.transforms.compression import compress
+from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.moments import divide_by_root, running_maximum, second_moment, trace
-from gradtx.transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.shorthand import join_per_element
 
 
 def heavy_ball(momentum: Any, nesterov: bool, dtype: Any = None) -> GradientTransformation:
@@ -36,10 +38,17 @@ def sgd(
     nesterov: bool = False,
     accumulator_dtype: Any = None,
 ) -> GradientTransformation:
-    """Gradient descent, p ← p - learning_rate · g, with heavy-ball or Nesterov momentum if asked.
+    """Gradient descent, with momentum if you ask for it. It suits convolutional nets trained for long.
 
-    >>> gradtx.sgd(0.1, momentum=0.9)
-    chain(trace(0.9), scale_by_learning_rate(learning_rate=0.1))
+        v ← momentum · v + g
+        p ← p - learning_rate · v
+
+    Args:
+        momentum: How much of v is kept at each step, such as 0.9. With `None` there is no v.
+
+    Examples:
+        >>> gradtx.sgd(0.1, momentum=0.9)
+        chain(trace(0.9), scale_by_learning_rate(learning_rate=0.1))
     """
     return chain(
         heavy_ball(momentum, nesterov, accumulator_dtype), scale_by_learning_rate(learning_rate)
@@ -54,9 +63,17 @@ def adagrad(
     *,
     eps_in_sqrt: bool = True,
 ) -> GradientTransformation:
-    """AdaGrad (Duchi et al., 2011): the step is g / √(Σg² + eps).
+    """AdaGrad (Duchi et al., 2011): larger steps for features that are seldom seen.
 
-    `eps_in_sqrt=False` adds `eps` after the root, as PyTorch does.
+        p ← p - learning_rate · g / √(Σg² + eps)
+
+    Args:
+        initial_accumulator_value: The sum before the first step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adagrad(1.0), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
     """
     return chain(
         scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=eps_in_sqrt),
@@ -68,7 +85,7 @@ def _variance(v: Array, mean: Array) -> Array:
     return jnp.maximum(v - square(mean), 0)  # rounding can take it under 0
 
 
-@composition
+@piece
 def rmsprop(
     learning_rate: NonNegative,
     decay: Decay = 0.9,
@@ -82,17 +99,32 @@ def rmsprop(
     *,
     momentum_before_rate: bool = False,
 ) -> GradientTransformation:
-    """RMSProp (Tieleman and Hinton, 2012): the step is g / √(v + eps), with v the second moment.
+    """RMSProp (Tieleman and Hinton, 2012): divides each gradient by its recent size.
 
-    `centered` divides by the root of the variance (Graves, 2013). Momentum sums steps, as in
-    Optax; `momentum_before_rate` sums directions, as in PyTorch. They differ under a schedule.
+        v ← decay · v + (1 - decay) · g²
+        p ← p - learning_rate · g / √(v + eps)
+
+    Args:
+        initial_scale: v before the first step.
+        centered: Subtracts the squared mean gradient from v, which makes it a variance
+            (Graves, 2013). `compress` then leaves both in float32.
+        momentum: Adds heavy-ball momentum with this decay.
+        bias_correction: Divides v by 1 - decayᵗ, as Adam does.
+        momentum_before_rate: The momentum sums directions, as in PyTorch, and not steps, as in
+            Optax. The two differ under a schedule.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.rmsprop(0.02), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
     """
     scaling = scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction)
     if centered:
         v = corrected(second_moment(decay, initial_scale), decay, bias_correction)
         scaling = chain(
-            fork(m=identity(), mean=ema(decay, bias_correction), v=v),
-            join(_variance, into="v", elementwise=True),
+            # The variance is their difference, which their rounding errors would swamp.
+            compress(fork(m=identity(), mean=ema(decay, bias_correction), v=v), "float32"),
+            join_per_element(_variance, into="v"),
             divide(eps, eps_in_sqrt),
         )
     rate, ball = scale_by_learning_rate(learning_rate), heavy_ball(momentum, nesterov)
@@ -110,11 +142,16 @@ def adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """Adam (Kingma and Ba, 2015): the step is m / (√v + eps), with both moments bias-corrected.
+    """Adam (Kingma and Ba, 2015): a good first choice, since its steps are about `learning_rate` long.
 
-    >>> tx = gradtx.adam(0.5)
-    >>> tx.update(jnp.array([300.0, -0.01]), tx.init(jnp.ones(2)))[0].round(4)
-    Array([-0.5,  0.5], dtype=float32)
+        m ← b1 · m + (1 - b1) · g
+        v ← b2 · v + (1 - b2) · g²
+        p ← p - learning_rate · (m / (1 - b1ᵗ)) / (√(v / (1 - b2ᵗ)) + eps)
+
+    Examples:
+        >>> tx = gradtx.adam(0.5)
+        >>> tx.update(jnp.array([300.0, -0.01]), tx.init(jnp.ones(2)))[0].round(4).tolist()
+        [-0.5, 0.5]
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -135,9 +172,19 @@ def adamw(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """AdamW (Loshchilov and Hutter, 2019): the step is m / (√v + eps) + weight_decay · p.
+    """AdamW (Loshchilov and Hutter, 2019): Adam with weight decay, the standard for transformers.
 
-    The learning rate multiplies the decay too, as in Optax and PyTorch but not in the paper.
+        p ← p - learning_rate · (m / (√v + eps) + weight_decay · p)
+
+    m and v are the bias-corrected moving averages of g and of g². The learning rate multiplies the
+    decay too, as in Optax and PyTorch but not in the paper.
+
+    Examples:
+        >>> tx = gradtx.adamw(0.5, weight_decay=0.25, mask="kernel")
+        >>> params, grads = {"kernel": 8.0, "bias": 8.0}, {"kernel": 0.0, "bias": 0.0}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> jax.tree.map(float, gradtx.apply_updates(params, updates))
+        {'bias': 8.0, 'kernel': 7.0}
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -157,7 +204,17 @@ def nadam(
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """Adam with Nesterov momentum (Dozat, 2016), at a constant `b1`."""
+    """NAdam (Dozat, 2016): Adam with Nesterov momentum, at a constant `b1`.
+
+        p ← p - learning_rate · (b1 · m + (1 - b1) · g) / (√v + eps)
+
+    m, g and v are each bias-corrected, m for the next step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.nadam(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
@@ -174,7 +231,15 @@ def nadamw(
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """NAdam with decoupled weight decay."""
+    """NAdam (Dozat, 2016) with the weight decay of AdamW.
+
+        p ← p - learning_rate · ((b1 · m + (1 - b1) · g) / (√v + eps) + weight_decay · p)
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.nadamw(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
     )
@@ -193,10 +258,21 @@ def amsgrad(
     *,
     max_before_correction: bool = False,
 ) -> GradientTransformation:
-    """AMSGrad (Reddi et al., 2018): Adam with the largest second moment so far.
+    """AMSGrad (Reddi et al., 2018): Adam whose denominator never shrinks.
 
-    The maximum is of corrected moments, as in Optax. With `max_before_correction` it is of raw
-    ones, as in PyTorch.
+        w ← max(w, v)
+        p ← p - learning_rate · m / (√w + eps)
+
+    Args:
+        bias_correction_mu: Whether m is bias-corrected.
+        bias_correction_nu: Whether v is.
+        max_before_correction: Takes the maximum of the raw v, as PyTorch does, and not of the
+            corrected one, as Optax does.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.amsgrad(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
     """
     v = chain(corrected(second_moment(b2), b2, bias_correction_nu), running_maximum())
     if max_before_correction:

@@ -1,48 +1,28 @@
 """Optimizers that treat hidden weights as matrices, and give the other leaves to AdamW.
 
 Their steps are sized like AdamW's, so its learning rate and weight decay are a good start.
-
-Arguments that they share:
-    matrices: Selects the leaves to treat as matrices. By default these are the hidden matrices,
-        convolution and attention kernels and stacked layers, judged by name and shape. `describe`
-        shows the outcome.
-    axes: From a selector to `(input axes, output axes)`, for shapes that names do not explain.
-    refresh_every: The steps between decompositions.
-    max_dim: A side longer than this gets no preconditioner.
 """
 
 from typing import Any
 
 from jax import Array
 
-from gradtx.core.checks import Count, Decay, NonNegative, Positive
+from gradtx.arguments.checks import Count, Decay, NonNegative, Positive
 from gradtx.core.combinators import along, chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.core.rules import join
-from gradtx.core.selectors import Selector
-from gradtx.core.stage import Stage
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import corrected, scale_by_adam
-from gradtx.transforms.matrix.axes import HIDDEN_MATRICES, AxesBySelector
+from gradtx.transforms.compression import stored_as
+from gradtx.transforms.corrections import nesterov_correction
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.matrix.axes import AxesBySelector
 from gradtx.transforms.matrix.kronecker import in_eigenbasis, scale_by_shampoo
 from gradtx.transforms.matrix.orthogonal import Portion, orthogonalize, scale_by_shape
 from gradtx.transforms.matrix.rows import drain_largest_rows, normalize_rows
-from gradtx.transforms.moments import (
-    divide_by_root,
-    momentum,
-    nesterov_correction,
-    second_moment,
-)
-from gradtx.transforms.scaling import add_decayed_weights, graft, scale_by_learning_rate
-from gradtx.wrappers.groups import Partition
-
-
-@piece
-def route(
-    matrix: GradientTransformation, other: GradientTransformation, matrices: Selector = None
-) -> Stage:
-    """A partition into matrices and other leaves. A model may lack either."""
-    where = {"matrix": HIDDEN_MATRICES if matrices is None else matrices}
-    return Partition({"matrix": matrix, "other": other}, None, where, may_be_empty=True)
+from gradtx.transforms.moments import divide_by_root, momentum, second_moment
+from gradtx.transforms.scaling import graft, scale_by_learning_rate
+from gradtx.transforms.shorthand import join_per_element
+from gradtx.wrappers.routing import route
 
 
 def _decay_and_rate(weight_decay: Any, mask: Selector, learning_rate: Any) -> Any:
@@ -53,14 +33,13 @@ def _branch_m(m: Array) -> Array:
     return m
 
 
-def _momentum(beta: Any, nesterov: bool) -> GradientTransformation:
+def _momentum(beta: Any, nesterov: bool, dtype: Any) -> GradientTransformation:
     """No plain bias correction: a polar factor does not depend on the size of its matrix."""
-    if not nesterov:
-        return fork(m=momentum(beta))
-    return chain(fork(m=momentum(beta), g=identity()), nesterov_correction(beta))
+    m = stored_as(dtype, momentum(beta))
+    return chain(fork(m=m, g=identity()), nesterov_correction(beta)) if nesterov else fork(m=m)
 
 
-@composition
+@piece
 def muon(
     learning_rate: NonNegative,
     ns_coeffs: Any = None,
@@ -69,39 +48,66 @@ def muon(
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
     weight_decay_mask: Selector = None,
+    mu_dtype: Any = None,
     *,
     nesterov: bool = True,
     adam_b1: Decay = 0.9,
     adam_b2: Decay = 0.999,
+    adam_eps_root: NonNegative = 0.0,
     adam_nesterov: bool = False,
+    adam_learning_rate: NonNegative | None = None,
+    adam_weight_decay: NonNegative | None = None,
     consistent_rms: NonNegative | None = 0.2,
     row_decay: Decay | None = None,
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
-    """Muon (Jordan et al., 2024): the step is the polar factor of the momentum.
+    """Muon (Jordan et al., 2024): orthogonalized momentum, which trains transformers in fewer steps.
 
-    It is scaled to a root mean square of `consistent_rms`. `ns_coeffs` and `ns_steps` go to
-    `orthogonalize`. A `row_decay`, such as 0.95, makes it NorMuon (Li et al., 2025).
+        m ← beta · m + (1 - beta) · g
+        p ← p - learning_rate · (size · orthogonalize(m) + weight_decay · p)
 
-    >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
-    >>> [row.rule.split()[0] for row in gradtx.describe(gradtx.muon(0.01), params).rows.values()]
-    ['[other]', '[matrix]']
+    That is for hidden matrices; embeddings, heads and vectors get AdamW. The steps are sized like
+    AdamW's, so its learning rate and weight decay are a good start.
+
+    Args:
+        ns_coeffs: The `coefficients` of `orthogonalize`.
+        ns_steps: Its number of Newton-Schulz steps.
+        beta: How much of the momentum is kept at each step.
+        eps: AdamW's `eps`.
+        adam_eps_root: AdamW's `eps_root`.
+        adam_nesterov: Whether AdamW has Nesterov momentum.
+        adam_learning_rate: AdamW's learning rate, if it is not the same.
+        adam_weight_decay: AdamW's weight decay, if it is not the same.
+        consistent_rms: The root mean square of a matrix's step, before the learning rate (Liu et
+            al., 2025). `None` gives the original size, √max(1, outputs / inputs).
+        row_decay: A decay such as 0.95 adds `normalize_rows`, and makes it NorMuon (Li et al., 2025).
+
+    Examples:
+        >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
+        >>> [row.rule for row in gradtx.describe(gradtx.muon(0.01), params).rows.values()]
+        ['adamw', 'muon']
     """
     direction = chain(
-        _momentum(beta, nesterov),
-        join(_branch_m, elementwise=True),
+        _momentum(beta, nesterov, mu_dtype),
+        join_per_element(_branch_m),
         orthogonalize(ns_steps, ns_coeffs, axes=axes),
         identity() if row_decay is None else normalize_rows(row_decay, axes),
         scale_by_shape(consistent_rms, 1.0, axes),
     )
-    return chain(
-        route(direction, scale_by_adam(adam_b1, adam_b2, eps, nesterov=adam_nesterov), matrices),
-        _decay_and_rate(weight_decay, weight_decay_mask, learning_rate),
+    adam = scale_by_adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=adam_nesterov)
+    step = _decay_and_rate(weight_decay, weight_decay_mask, learning_rate)
+    if adam_learning_rate is None and adam_weight_decay is None:
+        return chain(route(direction, adam, matrices), step)
+    adam_step = _decay_and_rate(
+        weight_decay if adam_weight_decay is None else adam_weight_decay,
+        weight_decay_mask,
+        learning_rate if adam_learning_rate is None else adam_learning_rate,
     )
+    return route(chain(direction, step), chain(adam, adam_step), matrices)
 
 
-@composition
+@piece
 def dion3(
     learning_rate: NonNegative,
     fraction: Portion = 0.25,
@@ -115,10 +121,23 @@ def dion3(
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
-    """Dion3 (arXiv 2608.11612): NorMuon on the largest `fraction` of the momentum's rows.
+    """Dion3 (arXiv 2608.11612): a cheaper NorMuon, which orthogonalizes only the largest rows.
 
-    The other rows keep their momentum until their turn comes. Unlike in the reference code, the
-    step is scaled up as `fraction` falls, so that the learning rate need not change.
+        m ← m + g
+        p ← p - learning_rate · (size · orthogonalize(the largest rows of m) + weight_decay · p)
+
+    The other rows keep their momentum until their turn comes. Unlike in the reference code, the step
+    is scaled up as `fraction` falls, so that the learning rate need not change. Embeddings, heads and
+    vectors get AdamW.
+
+    Args:
+        beta: How much of a row's momentum is kept after it takes a step.
+        row_decay: How much of each row's second moment is kept at each step.
+
+    Examples:
+        >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
+        >>> [row.rule for row in gradtx.describe(gradtx.dion3(0.01), params).rows.values()]
+        ['adamw', 'dion3']
     """
     direction = chain(
         drain_largest_rows(beta, fraction, axes),
@@ -132,7 +151,7 @@ def dion3(
     )
 
 
-@composition
+@piece
 def soap(
     learning_rate: NonNegative,
     b1: Decay = 0.95,
@@ -148,7 +167,15 @@ def soap(
 ) -> GradientTransformation:
     """SOAP (Vyas et al., 2025): Adam in the eigenbasis of Shampoo's preconditioner.
 
-    The first step, which the paper spends on finding the basis, is also a step of plain Adam.
+        p ← p - learning_rate · (Q₁ adam(Q₁ᵀ G Q₂) Q₂ᵀ + weight_decay · p)
+
+    Q₁ and Q₂ hold the eigenvectors of the moving averages of G Gᵀ and Gᵀ G. The first step, which the
+    paper spends on finding them, is a step of plain Adam. Embeddings, heads and vectors get AdamW.
+
+    Examples:
+        >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
+        >>> [row.rule for row in gradtx.describe(gradtx.soap(0.01), params).rows.values()]
+        ['adamw', 'soap']
     """
     adam = chain(along(v=corrected(second_moment(b2), b2)), divide_by_root(eps))
     direction = chain(
@@ -161,7 +188,7 @@ def soap(
     )
 
 
-@composition
+@piece
 def shampoo(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -176,7 +203,20 @@ def shampoo(
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
-    """Shampoo (Gupta et al., 2018): L^(-1/4) m R^(-1/4), grafted onto the size of Adam's step."""
+    """Shampoo (Gupta et al., 2018): preconditions each side of a matrix, and takes Adam's step size.
+
+        p ← p - learning_rate · (size · L^(-1/4) m R^(-1/4) + weight_decay · p)
+
+    L and R are the moving averages of G Gᵀ and Gᵀ G. Embeddings, heads and vectors get AdamW.
+
+    Args:
+        matrix_eps: This share of the largest eigenvalue of L or R is added to all of them.
+
+    Examples:
+        >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
+        >>> [row.rule for row in gradtx.describe(gradtx.shampoo(0.01), params).rows.values()]
+        ['adamw', 'shampoo']
+    """
     direction = chain(
         fork(m=corrected(momentum(b1), b1), g=identity(), v=corrected(second_moment(b2), b2)),
         fork(

@@ -4,21 +4,34 @@ from typing import Any
 
 from jax import Array
 
-from gradtx.core.checks import Decay, Finite, NonNegative
+from gradtx.arguments.checks import Decay, Finite, NonNegative
 from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition
-from gradtx.core.rules import join
+from gradtx.core.pair import GradientTransformation, composition, piece
 from gradtx.transforms.adaptive import scale_by_adam
 from gradtx.transforms.moments import difference
 from gradtx.transforms.noise import add_noise
 from gradtx.transforms.scaling import scale_by_learning_rate
+from gradtx.transforms.shorthand import join_per_element
 
 
 @composition
 def noisy_sgd(
     learning_rate: NonNegative, eta: NonNegative = 0.01, gamma: NonNegative = 0.55, key: Any = None
 ) -> GradientTransformation:
-    """SGD with Gaussian noise of variance eta / (1 + t)^gamma added to the gradient."""
+    """SGD with Gaussian noise that fades, to escape poor starts (Neelakantan et al., 2015).
+
+        p ← p - learning_rate · (g + noise of variance eta / (1 + t)^gamma)
+
+    Args:
+        eta: The variance at the first step.
+        gamma: How fast the variance falls.
+        key: A PRNG key or a seed, 0 by default.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.noisy_sgd(0.1, key=0), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
 
 
@@ -26,19 +39,31 @@ def _extrapolate(g: Array, change: Array, alpha: Any, beta: Any) -> Array:
     return alpha * g + beta * change  # type: ignore[no-any-return]
 
 
-@composition
+@piece
 def optimistic_gradient_descent(
     learning_rate: NonNegative, alpha: Finite = 1.0, beta: Finite = 1.0
 ) -> GradientTransformation:
-    """For min-max games (Mokhtari et al., 2020): the step is alpha · g + beta · (g - last g)."""
+    """Gradient descent for min-max games, where plain steps would circle (Mokhtari et al., 2020).
+
+        p ← p - learning_rate · (alpha · g + beta · (g - the last g))
+
+    Args:
+        alpha: The weight of the gradient.
+        beta: The weight of its change.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.optimistic_gradient_descent(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         fork(g=identity(), change=difference()),
-        join(_extrapolate, elementwise=True, alpha=alpha, beta=beta),
+        join_per_element(_extrapolate, alpha=alpha, beta=beta),
         scale_by_learning_rate(learning_rate),
     )
 
 
-@composition
+@piece
 def optimistic_adam_v2(
     learning_rate: NonNegative,
     *,
@@ -51,7 +76,21 @@ def optimistic_adam_v2(
     mu_dtype: Any = None,
     nesterov: bool = True,
 ) -> GradientTransformation:
-    """Optimistic Adam (Daskalakis et al., 2018): the same extrapolation, of Adam's direction."""
+    """Optimistic Adam (Daskalakis et al., 2018), for min-max games such as GANs.
+
+        p ← p - learning_rate · (alpha · u + beta · (u - the last u))
+
+    u is Adam's direction, m / (√v + eps).
+
+    Args:
+        alpha: The weight of u.
+        beta: The weight of its change.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.optimistic_adam_v2(0.1), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         optimistic_gradient_descent(learning_rate, alpha, beta),

@@ -5,35 +5,42 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import (
+from gradtx.arguments.checks import (
     Decay,
     Divisor,
     Fraction,
     Limit,
     NonNegative,
     Range,
-    Scalar,
+    ScalarOrSchedule,
     is_concrete,
 )
 from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition
-from gradtx.core.rules import join, leafwise
-from gradtx.core.selectors import Selector
+from gradtx.core.declarations import Buffer
+from gradtx.core.pair import GradientTransformation, composition, piece
+from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import ema
-from gradtx.transforms.scaling import (
-    add_decayed_weights,
-    scale,
-    scale_by_learning_rate,
-    scale_by_sign,
-)
+from gradtx.transforms.decay import add_decayed_weights
+from gradtx.transforms.scaling import scale, scale_by_learning_rate, scale_by_sign
+from gradtx.transforms.shorthand import join_per_element, per_element
 
-Memory = Annotated[Scalar, Range("a number in (0, 1)", lambda x: 0 < x < 1)]
-Growth = Annotated[Scalar, Range("a finite number, 1 or more", lambda x: 1 <= x < jnp.inf)]
+Memory = Annotated[ScalarOrSchedule, Range("a number in (0, 1)", lambda x: 0 < x < 1)]
+Growth = Annotated[
+    ScalarOrSchedule, Range("a finite number, 1 or more", lambda x: 1 <= x < jnp.inf)
+]
 
 
 @composition
 def sign_sgd(learning_rate: NonNegative) -> GradientTransformation:
-    """signSGD (Bernstein et al., 2018): the step is sign(g)."""
+    """signSGD (Bernstein et al., 2018): every element moves by the same amount. It keeps no buffers.
+
+        p ← p - learning_rate · sign(g)
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.sign_sgd(0.02), steps=300)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(scale_by_sign(), scale_by_learning_rate(learning_rate))
 
 
@@ -41,7 +48,19 @@ def sign_sgd(learning_rate: NonNegative) -> GradientTransformation:
 def signum(
     learning_rate: NonNegative, beta: Decay = 0.9, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """Signum (Bernstein et al., 2018): the step is the sign of the momentum."""
+    """Signum (Bernstein et al., 2018): every element moves by the same amount, against its momentum.
+
+        m ← beta · m + (1 - beta) · g
+        p ← p - learning_rate · sign(m)
+
+    Args:
+        beta: How much of the momentum is kept at each step.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.signum(0.005), steps=1000)
+        >>> round(float(run.params), 1)
+        3.0
+    """
     return chain(ema(beta, False, accumulator_dtype), sign_sgd(learning_rate))
 
 
@@ -50,7 +69,7 @@ def _blend(m: Array, g: Array, b1: Any, b2: Any) -> Array:
     return b1 / b2 * m + (1 - b1 / b2) * g  # type: ignore[no-any-return]
 
 
-@composition
+@piece
 def lion(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
@@ -59,10 +78,25 @@ def lion(
     weight_decay: NonNegative = 1e-3,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """Lion (Chen et al., 2023): the step is sign(b1 · m + (1 - b1) · g); then m moves, by b2."""
+    """Lion (Chen et al., 2023): a rival to AdamW with half its state.
+
+        p ← p - learning_rate · (sign(b1 · m + (1 - b1) · g) + weight_decay · p)
+        m ← b2 · m + (1 - b2) · g
+
+    It wants a learning rate 3 to 10 times smaller than AdamW's, and a decay as much larger.
+
+    Args:
+        b1: The share of the momentum in the direction.
+        b2: How much of the momentum is kept at each step.
+
+    Examples:
+        >>> tx = gradtx.lion(0.5, weight_decay=0.0)
+        >>> tx.update(jnp.array([300.0, -0.01]), tx.init(jnp.ones(2)))[0].tolist()
+        [-0.5, 0.5]
+    """
     return chain(
         fork(m=ema(b2, False, mu_dtype), g=identity()),
-        join(_blend, elementwise=True, b1=b1, b2=b2),
+        join_per_element(_blend, b1=b1, b2=b2),
         scale_by_sign(),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
@@ -79,7 +113,7 @@ def _resilient(
     return size * sign, size, sign
 
 
-@composition
+@piece
 def rprop(
     learning_rate: Divisor,
     eta_minus: Fraction = 0.5,
@@ -87,14 +121,26 @@ def rprop(
     min_step_size: NonNegative = 1e-6,
     max_step_size: Limit = 50.0,
 ) -> GradientTransformation:
-    """iRprop⁻ (Igel and Hüsken, 2000): a step size per element, which grows while the sign holds.
+    """iRprop⁻ (Igel and Hüsken, 2000), for full batches: each element has its own step size.
 
-    `learning_rate` is the first step size. Optax applies each step one call late; this does not.
+    It grows while the gradient's sign holds. When the sign flips it shrinks, and that step is left
+    out. Optax applies each step one call late; this does not.
+
+    Args:
+        learning_rate: The first step size. It cannot be a schedule.
+        eta_minus: What a step size is multiplied by when the sign flips.
+        eta_plus: What it is multiplied by when the sign holds.
+        min_step_size: The least step size.
+        max_step_size: The greatest.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.rprop(0.1), steps=50)
+        >>> round(float(run.params), 1)
+        3.0
     """
     if is_concrete(min_step_size, max_step_size) and min_step_size > max_step_size:  # type: ignore[operator]
         raise ValueError(f"min_step_size={min_step_size} exceeds max_step_size={max_step_size}.")
-    buffers = {"step_size": learning_rate, "last_sign": 0.0}
+    sizes = Buffer(learning_rate, "other", narrowest="bfloat16")
+    buffers = {"step_size": sizes, "last_sign": Buffer(holds="other")}
     limits = dict(down=eta_minus, up=eta_plus, least=min_step_size, most=max_step_size)
-    return chain(
-        scale_by_sign(), leafwise(_resilient, buffers, elementwise=True, **limits), scale(-1.0)
-    )
+    return chain(scale_by_sign(), per_element(_resilient, buffers, **limits), scale(-1.0))

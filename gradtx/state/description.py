@@ -1,118 +1,131 @@
 """A table of what a transformation does to each parameter."""
 
 import collections
-import dataclasses
-import html
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core import driver, layouts, trees
-from gradtx.core.checks import is_concrete
+from gradtx import trees
+from gradtx.arguments.checks import is_concrete
+from gradtx.arguments.glossary import documented
+from gradtx.core import driver
+from gradtx.core.combinators import chain, identity, masked, named
+from gradtx.core.foreign import Foreign, owners_in
 from gradtx.core.pair import GradientTransformation, stage_of
-from gradtx.core.stage import Context, Stage, State, Tree
-from gradtx.core.trees import PyTree
-from gradtx.wrappers.groups import Partition
+from gradtx.core.rules import Rule
+from gradtx.core.stage import Scope, Stage
+from gradtx.selectors import Tree
+from gradtx.state.table import Description, Row
+from gradtx.storage import layouts
+from gradtx.storage.store import State
+from gradtx.storage.weights import MASTER
+from gradtx.transforms.matrix.axes import Axes
+from gradtx.transforms.scaling import scale_by_path
+from gradtx.trees import PyTree
+from gradtx.wrappers.groups import Partition, freeze, partition
+from gradtx.wrappers.hyperparameters import injected
+from gradtx.wrappers.routing import Route
+
+_PLUMBING = (chain, masked, named, partition, freeze, injected)
+_UNNAMED = (identity, scale_by_path)  # the second shows as a multiplier
 
 
-class Row(NamedTuple):
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    rule: str
-    decay: float | str
-    multiplier: float | str
-    state_bytes: int
+def _names(scope: Scope) -> Iterator[tuple[str, Any]]:
+    """The stages by the names that the user called them, each with the parameters that it gets."""
+    stage, call = scope.stage, getattr(scope.stage, "call", None)
+    if isinstance(stage, Foreign):
+        yield repr(stage), scope.leaves
+    elif call is None or call.function in _PLUMBING:
+        for index in range(len(stage.children)):
+            if isinstance(stage, Partition):
+                yield f"[{stage.groups[index]}]", scope.child(index).leaves
+            yield from _names(scope.child(index))
+    elif call.function not in _UNNAMED:
+        wrapped = [
+            stage_of(x)
+            for x in call.arguments.values()
+            if hasattr(x, "init") and hasattr(x, "update")
+        ]
+        inner = [
+            each for each in scope.walk() if each is not scope and _is_among(each.stage, wrapped)
+        ]
+        routes = [] if wrapped else [each for each in scope.walk() if isinstance(each.stage, Route)]
+        others = {path for route in routes for path in route.child(1).leaves}
+        yield call.function.__name__, scope.leaves.keys() - others
+        yield "adamw", others
+        for each in inner:
+            yield from _names(each)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Description:
-    """Rows by path, and the size of the whole state. It prints as a table."""
-
-    rows: dict[str, Row]
-    state_bytes: int
-
-    def _cells(self) -> list[list[str]]:
-        def text(value: Any) -> str:
-            return f"{value:g}" if isinstance(value, float) else str(value)
-
-        return [list(Row._fields), *([*map(text, row)] for row in self.rows.values())]
-
-    def _summary(self) -> str:
-        size = sum(math.prod(row.shape) for row in self.rows.values())
-        each = self.state_bytes / max(size, 1)
-        return f"{size:,} parameters, {self.state_bytes:,} bytes of state ({each:.2f} each)"
-
-    def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*lines, self._summary()])
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, row: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(x)}</{tag}>" for x in row) + "</tr>"
-
-        head, *body = self._cells()
-        rows = line("th", head) + "".join(line("td", row) for row in body)
-        return f"<table><caption>{self._summary()}</caption>{rows}</table>"
-
-
-_PLUMBING = {"chain", "masked", "named", "partition", "route", "freeze", "injected"}
-_UNNAMED = {"identity", "scale_by_path", "Rule"}
-
-
-def _names(stage: Stage, ctx: Context) -> Iterator[tuple[str, Context]]:
-    """The stages by the names that the user called them, each with the leaves that it gets."""
-    call = getattr(stage, "call", None)
-    name = call.function.__name__ if call else repr(stage)
-    wraps = name in _PLUMBING or (call and any(hasattr(x, "init") for x in call.args))
-    # An optimizer such as `muon`, which sends leaves different ways, is shown by its parts.
-    routes = not wraps and any(isinstance(each, Partition) for each, _ in stage.walk(ctx))
-    if name not in _PLUMBING | _UNNAMED and not routes:
-        yield name, ctx
-    for index, child in enumerate(stage.children if wraps or routes else ()):
-        its_ctx = stage.context(index, ctx)
-        if isinstance(stage, Partition):
-            yield f"[{stage.groups[index]}]", its_ctx
-        yield from _names(child, its_ctx)
+def _is_among(stage: Stage, wrapped: list[Stage]) -> bool:
+    pairs = (each.tx for each in wrapped if isinstance(each, Foreign))
+    return stage in wrapped or (isinstance(stage, Foreign) and stage.tx in pairs)
 
 
 def _combined(values: list[Any], combine: Any) -> Any:
     return float(combine(values)) if is_concrete(*values) else "scheduled"
 
 
-def _bytes_by_path(state: State, sizes: dict[str, int]) -> dict[str, float]:
-    packs, spent = layouts.packs_in(state), collections.defaultdict[str, float](float)
-    for entry in state.values():
-        for path, x in trees.present(entry).items():
-            owner = next((p for p in trees.ancestors(path) if p in sizes or p in packs), None)
-            members = packs.get(owner, [owner]) if owner and (x.ndim or path != trees.ROOT) else []
-            for member in members:
-                share = sizes[member] / max(sum(sizes[each] for each in members), 1)
-                spent[member] += x.size * x.dtype.itemsize * share
+def _bytes_by_path(state: State, root: Scope) -> dict[str, float]:
+    params, packs = root.tree.leaves, layouts.packs_in(state)
+    spent, owners = collections.defaultdict[str, float](float), packs | params
+    for key in [MASTER, *(key for key, buffer in root.stage.names.items() if buffer)]:
+        for path, slot in layouts.stored(state, key).items():
+            owner = layouts.owner(path, owners) or ""
+            sizes = {member: jnp.size(params[member]) for member in packs.get(owner, [owner])}
+            for member, size in sizes.items():
+                spent[member] += _bytes(slot) * size / sum(sizes.values())
+    for scope in root.walk():
+        if isinstance(scope.stage, Foreign):
+            arrays = trees.present(inner := state[scope.key(scope.stage.name)])
+            for name, path in owners_in(inner, scope).items():
+                spent[path] += _bytes(arrays[name])
     return spent
 
 
+def _bytes(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _words(axes: Axes, rank: int) -> str:
+    stack = [axis for axis in range(-rank, 0) if axis not in axes.inputs + axes.outputs]
+    kinds = {"stack": stack, "in": axes.inputs, "out": axes.outputs}
+    parts = (
+        f"{kind} {','.join(str(a + rank) for a in each)}" for kind, each in kinds.items() if each
+    )
+    return " ".join(parts) + f" in {axes.blocks} blocks" * (axes.blocks > 1)
+
+
+@documented
 def describe(tx: GradientTransformation, params: PyTree) -> Description:
-    """Which rule, decay and multiplier each leaf gets, and the bytes of its state.
+    """Shows what a transformation does to each parameter, and how much memory its state takes.
 
-    Nothing is allocated, and `params` may be abstract, as from `jax.eval_shape`.
+    Use it to check a mask, a group or Muon's choice of matrices before you train. The result
+    prints as a table, in which repeated layers share a row. Its `rows` has each parameter by path.
 
-    >>> params = {"kernel": jnp.ones((4, 8)), "bias": jnp.ones(8)}
-    >>> gradtx.describe(gradtx.adamw(1e-3, weight_decay=0.1, mask="kernel"), params)
-    path    shape   dtype    rule   decay  multiplier  state_bytes
-    bias    (8,)    float32  adamw  0      1           64
-    kernel  (4, 8)  float32  adamw  0.1    1           256
-    40 parameters, 336 bytes of state (8.40 each)
+    Args:
+        tx: Any transformation.
+        params: The parameters. Nothing is allocated, so they may be the shapes from
+            `jax.eval_shape`.
+
+    Examples:
+        >>> layer = {"kernel": jnp.ones((4, 8)), "bias": jnp.ones(8)}
+        >>> tx = gradtx.adamw(1e-3, weight_decay=0.1, mask="*/kernel")
+        >>> gradtx.describe(tx, {"layers": [layer] * 3})
+        path             count  shape   dtype    rule   decay  state bytes
+        layers/*/bias    3      (8,)    float32  adamw  0      192
+        layers/*/kernel  3      (4, 8)  float32  adamw  0.1    768
+        120 parameters, 1,016 bytes of state (8.47 each)
     """
-    described = []
+    described, stage = [], stage_of(tx)
 
     def look(params: PyTree) -> None:
-        described.append(_describe(stage_of(tx), Tree(params), tx.init(params)))
+        described.append(
+            _describe(driver.root_scope(stage, Tree(params)), driver.init(stage, params))
+        )
 
     def keep(x: Any) -> Any:
         return x if trees.is_array(x) or isinstance(x, jax.ShapeDtypeStruct) else None
@@ -121,27 +134,33 @@ def describe(tx: GradientTransformation, params: PyTree) -> Description:
     return described[0]
 
 
-def _describe(stage: Stage, tree: Tree, state: State) -> Description:
-    ctx = driver.root_context(stage, tree, 0, {})
+def _describe(root: Scope, state: State) -> Description:
     names, decays, multipliers = (collections.defaultdict[str, list[Any]](list) for _ in range(3))
-    for name, its_ctx in _names(stage, ctx):
-        for path in its_ctx.leaves:
+    axes: dict[str, Any] = {}
+    for name, paths in _names(root):
+        for path in paths:
             names[path].append(name)
-    for each, its_ctx in stage.walk(ctx):
-        values = getattr(each, "hyperparameters", {})
-        for name, found in (("weight_decay", decays), ("multiplier", multipliers)):
-            for path in its_ctx.leaves if name in values else ():
-                found[path].append(values[name])
+    for scope in root.walk():
+        for said in scope.stage.facts(scope).values():
+            axes |= {path: each for path, each in said.items() if isinstance(each, Axes)}
+        if isinstance(rule := scope.stage, Rule):
+            for role, found in (("weight_decay", decays), ("multiplier", multipliers)):
+                for path in scope.leaves if (own := rule.with_role(role)) else ():
+                    found[path] += [rule.hyperparameters[name] for name in own]
 
-    arrays = {path: x for path, x in tree.leaves.items() if x is not None}
-    spent, rows = _bytes_by_path(state, {path: jnp.size(x) for path, x in arrays.items()}), {}
-    for path, x in arrays.items():
-        rule = " ".join(names[path])
-        if path not in ctx.leaves:
-            rule = "frozen" if trees.is_trainable(x) else "left alone"
-        elif start := ctx.leaves[path].start:
-            rule += f" (from step {start})"
+    spent, rows = _bytes_by_path(state, root), {}
+    for path, x in root.tree.leaves.items():
+        if x is None:
+            continue
+        what = " ".join(names[path])
+        if path not in root.leaves:
+            what = "frozen" if trees.is_trainable(x) else "left alone"
+        elif start := root.leaves[path].start:
+            what += f" (from step {start})"
         decay = _combined(decays[path], sum)
         multiplier = _combined(multipliers[path], lambda values: abs(math.prod(values)))
-        rows[path] = Row(path, x.shape, str(x.dtype), rule, decay, multiplier, round(spent[path]))
-    return Description(rows, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)))
+        words = _words(axes[path], x.ndim) if path in axes else ""
+        rows[path] = Row(
+            path, x.shape, str(x.dtype), what, decay, multiplier, round(spent[path]), words
+        )
+    return Description(rows, _bytes(state))

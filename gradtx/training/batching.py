@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.core import trees
-from gradtx.core.checks import COUNT, STEPS
-from gradtx.core.trees import PyTree
+from gradtx import trees
+from gradtx.arguments.checks import COUNT, STEPS
+from gradtx.arguments.glossary import documented
+from gradtx.training import frames
+from gradtx.trees import PyTree
 
 _INDICES_PER_DRAW = 2**14  # small epochs are shuffled several at a time
 
@@ -25,12 +27,18 @@ def _is_list_of_numbers(node: Any) -> bool:
     return isinstance(node, list) and all(isinstance(x, numbers.Number | np.generic) for x in node)
 
 
-def as_arrays(tree: PyTree) -> PyTree:
-    """`tree`, in which a nested list of numbers or a data frame becomes one array."""
+def as_arrays(tree: PyTree, only_floats: bool = False) -> PyTree:
+    """`tree`, in which each nested list of numbers, Series or DataFrame is one array or `Frame`."""
 
     def convert(leaf: Any) -> Any:
-        is_array_like = isinstance(leaf, list) or hasattr(leaf, "__array__")
-        return np.asarray(leaf) if is_array_like and not isinstance(leaf, jax.Array) else leaf
+        if frames.is_pandas(leaf):
+            return frames.Frame.of(leaf) if leaf.ndim == 2 else frames.to_numpy(leaf)
+        if isinstance(leaf, jax.Array) or not (
+            isinstance(leaf, list) or hasattr(leaf, "__array__")
+        ):
+            return leaf
+        array = np.asarray(leaf)
+        return leaf if only_floats and array.dtype.kind != "f" else array
 
     return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
 
@@ -85,7 +93,7 @@ class Order:
         return 0 if self.replace else self.examples % self.size
 
     def indices(self, start: int, count: int) -> np.ndarray:
-        """One row per step. A partial batch is padded with -1."""
+        """One row per step. A short batch is padded with ~i, for examples i to fill it up with."""
         epochs = max(1, _INDICES_PER_DRAW // self.examples)
         first, offset = divmod(start, epochs * self.per_epoch)
         last = (start + count - 1) // (epochs * self.per_epoch)
@@ -106,9 +114,11 @@ def _draw(order: Order, draw: int, epochs: int) -> np.ndarray:
     indices[:, : order.examples] = np.arange(order.examples)
     if not order.is_full_batch:
         generator.permuted(indices[:, : order.examples], axis=1, out=indices[:, : order.examples])
+    indices[:, order.examples :] = ~indices[:, : indices.shape[1] - order.examples]
     return indices.reshape(-1, order.size)
 
 
+@documented
 def batches(
     data: PyTree,
     batch_size: int | None = None,
@@ -117,15 +127,19 @@ def batches(
     replace: bool = False,
     seed: int = 0,
 ) -> Iterator[PyTree]:
-    """The batches that `fit` would use, for a loop of your own. `epochs=None` never ends.
+    """Shuffles data and yields the batches that `fit` would use, for a loop of your own.
 
-    `batch_size=None` is the full batch. Each epoch is shuffled anew, and its last batch may be
-    smaller. With `replace`, every batch is drawn independently and is full.
+    Each epoch is shuffled anew, and its last batch may be smaller.
 
-    >>> [len(x) for x, y in gradtx.batches((jnp.zeros((5, 3)), jnp.zeros(5)), 2)]
-    [2, 2, 1]
+    Args:
+        data: A pytree of arrays with one row per example. A DataFrame counts as one matrix.
+        epochs: How many passes over the data to make. With `None` it never ends.
+
+    Examples:
+        >>> [len(x) for x, y in gradtx.batches((jnp.zeros((5, 3)), jnp.zeros(5)), 2)]
+        [2, 2, 1]
     """
-    data = as_arrays(data)
+    data = frames.as_matrices(as_arrays(data))
     order = Order.of(data, batch_size, replace, seed)
     total = None if epochs is None else STEPS.check("epochs", epochs) * order.per_epoch
 

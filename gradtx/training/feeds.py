@@ -1,15 +1,15 @@
 """Data for the next stretch of steps, in shapes that do not change."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.trees import PyTree
 from gradtx.training.batching import Order, as_arrays, count_examples
+from gradtx.trees import PyTree
 
 LONGEST_CHUNK = 1024
 _INDICES_PER_CHUNK = 2**18
@@ -35,6 +35,16 @@ class ArrayFeed:
         rows = np.zeros((self.capacity, self.order.size), np.int32)
         rows[:count] = self.order.indices(step, count)
         return Chunk(self.data, rows, count)
+
+
+def repeated(stream: Iterable[PyTree]) -> Iterator[PyTree]:
+    """One pass over `stream` after another, until one is empty, as an iterator's second is."""
+    is_empty = False
+    while not is_empty:
+        is_empty = True
+        for batch in stream:
+            is_empty = False
+            yield batch
 
 
 class StreamFeed:

@@ -10,30 +10,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.checks import COUNT, STEPS
-from gradtx.core.pair import GradientTransformation
-from gradtx.core.trees import PyTree
+from gradtx.arguments.checks import COUNT, STEPS
+from gradtx.arguments.glossary import documented
+from gradtx.core import driver
+from gradtx.core.pair import GradientTransformation, stage_of
+from gradtx.selectors import Tree
 from gradtx.training.batching import Order, as_arrays, count_examples, is_stream
-from gradtx.training.feeds import ArrayFeed, StreamFeed
+from gradtx.training.feeds import ArrayFeed, StreamFeed, repeated
 from gradtx.training.loop import Loop, train
-from gradtx.training.problem import Carry, Loss, Problem, mean_over, own
+from gradtx.training.losses import Loss, validation_loss
+from gradtx.training.problem import Problem, own
 from gradtx.training.runs import Run
-from gradtx.wrappers.averaging import eval_params
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _validate(loss: Loss, size: int, carry: Carry, data: PyTree, key: Any) -> Any:
-    params = eval_params(carry[1], carry[0])
-    return mean_over(lambda batch: loss(params, batch, key)[0], data, size)
+from gradtx.trees import PyTree
+from gradtx.wrappers.hyperparameters import Injected, set_hyperparams
 
 
 def _start(
     function: Any, params: Any, tx: GradientTransformation, **flags: bool
 ) -> tuple[Loss, Run]:
     loss, arrays = Loss.of(function, params.params if isinstance(params, Run) else params, **flags)
-    if isinstance(params, Run):
-        return loss, dataclasses.replace(params, params=arrays)
-    return loss, Run(arrays, tx.init(arrays))
+    given = {
+        scope.key("hyperparams").removesuffix("hyperparams") + name: value
+        for scope in driver.root_scope(stage_of(tx), Tree(arrays)).walk()
+        if isinstance(scope.stage, Injected)
+        for name, value in scope.stage.settable.items()
+    }
+    if not isinstance(params, Run):
+        return loss, Run(arrays, tx.init(arrays), built_with=given)
+    changed = {n: x for n, x in given.items() if (params.built_with or given).get(n, x) != x}
+    state = set_hyperparams(params.state, **changed)
+    return loss, dataclasses.replace(params, params=arrays, state=state, built_with=given)
+
+
+def validation_data(validation: PyTree) -> PyTree:
+    count_examples(validation := as_arrays(validation), "validation")
+    return jax.tree.map(jnp.asarray, validation)
 
 
 def count_steps(steps: int | None, epochs: int | None, order: Order) -> int:
@@ -44,6 +55,7 @@ def count_steps(steps: int | None, epochs: int | None, order: Order) -> int:
     return STEPS.check("steps", steps)  # type: ignore[no-any-return]
 
 
+@documented
 def fit(
     loss_fn: Callable[..., Any],
     params: PyTree | Run,
@@ -63,30 +75,28 @@ def fit(
     record_path: bool = False,
     progress: bool = False,
 ) -> Run:
-    """Trains `params` on `data`. Ctrl-C or divergence ends it early, and keeps the progress.
+    """Trains with one call, and returns a `Run`. Ctrl-C or divergence ends it and keeps the progress.
+
+    A short last batch counts by its size, so that every example weighs the same. If the optimizer
+    reads the loss, as `reduce_on_plateau` does, that batch is filled up with other examples instead.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss over the batch.
         params: The start, or an earlier `Run` to continue. Your arrays stay valid.
         tx: The optimizer; Optax's work too. It is given the loss and the loss function.
-        data: A pytree of arrays with one row per example, or an iterator over batches.
-        steps, epochs: How much to train in this call. An iterator needs neither.
-        batch_size, replace, seed: As in `batches`. A partial batch's gradient is scaled by its
-            share of a full one, so that every example weighs the same.
-        key: If given, `loss_fn(params, batch, key)` gets a new key at each step.
-        has_aux: `loss_fn` returns `(loss, aux)`, and the history keeps `aux`.
-        validation: Arrays on which to measure the loss of `eval_params` at each check.
-        stop: Called with the run so far at each check. True ends it.
-        check_every: Steps between checks. By default one epoch, or 100 for an iterator.
-        record_path: The history keeps the parameters before each step.
-        progress: Shows a tqdm bar.
+        data: A pytree of arrays with one row per example, or anything that yields batches. A
+            DataFrame reaches the loss as one matrix, or by column if the loss asks for `batch["x"]`.
+        steps: How many batches to train on in this call. A loader is read again until there are
+            enough. With neither this nor `epochs`, it is read once.
+        check_every: The number of steps between two checks: by default one epoch, or 100 for a loader.
 
-    >>> x = jnp.linspace(-1, 1, 100)
-    >>> def loss(w, batch):
-    ...     return jnp.mean((w * batch["x"] - batch["y"]) ** 2)
-    >>> run = gradtx.fit(loss, 0.0, gradtx.sgd(0.5), {"x": x, "y": 3 * x}, batch_size=8, epochs=5)
-    >>> run.step, round(float(run.params), 3)
-    (65, 3.0)
+    Examples:
+        >>> x = jnp.linspace(-1, 1, 100)
+        >>> def loss(w, batch):
+        ...     return jnp.mean((w * batch["x"] - batch["y"]) ** 2)
+        >>> data = {"x": x, "y": 3 * x}
+        >>> run = gradtx.fit(loss, 0.0, gradtx.sgd(0.5), data, batch_size=8, epochs=5)
+        >>> run.step, round(float(run.params), 3)
+        (65, 3.0)
     """
     tx = own(tx)
     loss, start = _start(loss_fn, params, tx, has_aux=has_aux)
@@ -94,7 +104,12 @@ def fit(
     if is_stream(data):
         if epochs is not None or batch_size is not None or replace:
             raise ValueError("An iterator makes its own batches: drop epochs, batch_size, replace.")
-        feed, remainder, every, size = StreamFeed(data), 0, 100, 256
+        feed, remainder, every, size = (
+            StreamFeed(data if steps is None else repeated(data)),
+            0,
+            100,
+            256,
+        )
         steps = None if steps is None else STEPS.check("steps", steps)
     else:
         order = Order.of(data := as_arrays(data), batch_size, replace, seed)
@@ -102,13 +117,13 @@ def fit(
         remainder, every, size = order.remainder, order.per_epoch, order.size
         steps = count_steps(steps, epochs, order)
     if validation is not None:
-        count_examples(validation := as_arrays(validation), "validation")
-        validation = jax.tree.map(jnp.asarray, validation)
+        validation = validation_data(validation)
+    validate = jax.jit(functools.partial(validation_loss, loss, size))
     loop = Loop(Problem(loss, tx, remainder, record_path), start, feed, key)
 
     def check() -> bool:
         if validation is not None:
-            value = _validate(loss, size, loop.now.carry, validation, key)
+            value = validate(validation, loop.now.carry, key)
             piece = {
                 "validation_loss": np.array([value]),
                 "validation_step": np.array([loop.now.step]),
@@ -120,6 +135,7 @@ def fit(
     return train(loop, steps, every, check if stop or validation is not None else None, progress)
 
 
+@documented
 def minimize(
     function: Callable[..., Any],
     params: PyTree | Run,
@@ -133,11 +149,19 @@ def minimize(
     record_path: bool = False,
     progress: bool = False,
 ) -> Run:
-    """`fit` for a plain `function(params)`, with no data.
+    """Minimizes a plain function of the parameters. It is `fit` with no data.
 
-    >>> run = gradtx.minimize(lambda x: x**2, 8.0, gradtx.sgd(0.25), steps=3, record_path=True)
-    >>> run.history["path"].tolist(), float(run.params)
-    ([8.0, 4.0, 2.0], 1.0)
+    Args:
+        function: `function(params)` returns the number to minimize.
+        params: The start, or an earlier `Run` to continue.
+        tx: The optimizer; Optax's work too. It is given the value and the function.
+        steps: How many steps to take.
+        check_every: The number of steps between two calls of `stop`.
+
+    Examples:
+        >>> run = gradtx.minimize(lambda x: x**2, 8.0, gradtx.sgd(0.25), steps=3, record_path=True)
+        >>> run.history["path"].tolist(), float(run.params)
+        ([8.0, 4.0, 2.0], 1.0)
     """
     tx = own(tx)
     loss, start = _start(function, params, tx, has_aux=has_aux, has_data=False)
@@ -148,6 +172,7 @@ def minimize(
     return train(loop, STEPS.check("steps", steps), every, check, progress)
 
 
+@documented
 def compare(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -155,11 +180,25 @@ def compare(
     data: Any = None,
     **options: Any,
 ) -> dict[str, Run]:
-    """`fit`, or with no data `minimize`, for each optimizer, from one start on the same batches.
+    """Races optimizers from one start on the same batches, and returns a `Run` for each name.
 
-    An iterator's batches are kept in memory for the later runs. Ctrl-C gives the runs so far.
+    Ctrl-C gives the runs so far.
+
+    Args:
+        optimizers: A dict from a name to an optimizer.
+        data: As in `fit`; a loader's batches are kept in memory for the later runs. With no data,
+            the loss is a function of the parameters alone.
+        **options: The other arguments of `fit`, or of `minimize`.
+
+    Examples:
+        >>> optimizers = {"slow": gradtx.sgd(0.125), "fast": gradtx.sgd(0.5)}
+        >>> runs = gradtx.compare(jnp.square, 8.0, optimizers, steps=1)
+        >>> {name: float(run.params) for name, run in runs.items()}
+        {'slow': 6.0, 'fast': 0.0}
     """
     count, runs = len(optimizers), {}
+    if is_stream(data) and options.get("steps") is not None:
+        data = repeated(data)
     copies = itertools.tee(data, count) if is_stream(data) else [data] * count
     for (name, tx), each in zip(optimizers.items(), copies, strict=True):
         train = minimize if data is None else functools.partial(fit, data=each)

@@ -13,14 +13,13 @@ import numpy as np
 from jax import lax
 
 from gradtx.training.feeds import LONGEST_CHUNK, Chunk
-from gradtx.training.problem import Carry, Problem, all_finite, is_sound, key_at
+from gradtx.training.problem import Carry, Problem, all_finite, key_at
 from gradtx.training.runs import Run, joined
 
 _SECONDS_PER_CHUNK = 0.25  # how long Ctrl-C and the progress bar may have to wait
 _BYTES_OF_RECORDS = 2**26
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _advance(problem: Problem, carry: Carry, chunk: Chunk, first: Any, key: Any) -> Any:
     """A scan whose length is an argument, so that chunks of any length share one program."""
 
@@ -53,6 +52,11 @@ class _Progress(NamedTuple):
 class Loop:
     def __init__(self, problem: Problem, start: Run, feed: Any, key: Any) -> None:
         self.problem, self.feed, self.key = problem, feed, key
+        # Compiled for this call alone: the loss may read values that have changed since the last.
+        self.compiled, self.built_with = (
+            jax.jit(functools.partial(_advance, problem)),
+            start.built_with,
+        )
         self.history = [start.history]
         self.now = _Progress((start.params, start.state), start.step, 1)
         self.before: tuple[_Progress, Chunk] | None = None  # the last chunk, to step back into
@@ -60,16 +64,21 @@ class Loop:
 
     def run(self, **outcome: Any) -> Run:
         (params, state), history = self.now.carry, joined(self.history[: self.now.pieces])
-        return Run(self.problem.loss.whole(params), state, self.now.step, history, **outcome)
+        return Run(
+            self.problem.loss.whole(params),
+            state,
+            self.now.step,
+            history,
+            built_with=self.built_with,
+            **outcome,
+        )
 
     def note(self, carry: Carry, steps: int, piece: dict[str, Any]) -> None:
         self.history[self.now.pieces :] = [piece]
         self.now = _Progress(carry, self.now.step + steps, self.now.pieces + 1)
 
     def _take(self, chunk: Chunk) -> tuple[Carry, dict[str, Any], bool]:
-        carry, records, finite = _advance(
-            self.problem, self.now.carry, chunk, self.now.step, self.key
-        )
+        carry, records, finite = self.compiled(self.now.carry, chunk, self.now.step, self.key)
         self.room = len(records["loss"])
         records = jax.tree.map(lambda x: np.array(np.asarray(x)[: chunk.length]), records)
         return carry, records, finite
@@ -82,7 +91,7 @@ class Loop:
         carry, records, finite = self._take(chunk)
         rate = chunk.length / (time.perf_counter() - began)
         self.pace = int(min(max(rate * _SECONDS_PER_CHUNK, 1), self.room))
-        sound = np.append(is_sound(records, carry[1]), bool(finite))
+        sound = np.append(self.problem.is_sound(records), bool(finite))
         if sound.all():
             self.before = self.now, chunk
             self.note(carry, chunk.length, records)
@@ -125,6 +134,8 @@ def train(
             if loop.now.step == step:
                 if step == 0:
                     raise ValueError("data is empty: the iterator gave no batch.")
+                if check and step % every and step > first:  # the iterator has run out
+                    check()
                 break
             if progress:
                 bar.set_postfix(loss=loop.history[-1]["loss"].mean(), refresh=False)

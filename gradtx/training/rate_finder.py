@@ -4,19 +4,23 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.core.checks import COUNT, Decay, Divisor, checked
+from gradtx.arguments.checks import COUNT, Decay, Divisor, checked
+from gradtx.arguments.glossary import documented
 from gradtx.core.pair import GradientTransformation
-from gradtx.core.trees import PyTree
-from gradtx.schedules import exponential_decay
+from gradtx.state.metrics import metrics
 from gradtx.training.batching import Order, as_arrays, is_stream
-from gradtx.training.problem import Loss, Problem, key_at, own
+from gradtx.training.losses import Loss
+from gradtx.training.problem import Problem, key_at, own
+from gradtx.trees import PyTree
+
+_MOST_CALLS_PER_STEP = 4096  # a guard may skip steps for ever
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,31 +34,50 @@ class RateCurve:
     smoothed: np.ndarray = dataclasses.field(repr=False)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+class _Climb(NamedTuple):
+    step: Any  # of the optimizer, which may take several calls for one
+    calls: Any
+    carry: Any
+    window: Any  # the sum of the losses in this step's calls so far, and their number
+    losses: Any
+    smoothed: Any
+    going: Any
+
+
 def _climb(
-    problem: Problem, steps: int, params: Any, data: Any, rows: Any, key: Any, decay: Any
+    loss: Loss, optimizer: Any, params: Any, data: Any, rows: Any, key: Any, rates: Any, decay: Any
 ) -> Any:
-    def body(loop: Any) -> Any:
-        step, carry, losses, smoothed, _ = loop
-        carry, record = problem.step(
-            carry, data, None if rows is None else rows[step], key_at(key, step)
-        )
-        previous = jnp.where(step == 0, 0, smoothed[step - 1])
-        mean = previous + (1 - decay) / (1 - decay ** (step + 1)) * (record["loss"] - previous)
-        smoothed = smoothed.at[step].set(mean)
-        start = smoothed[jnp.minimum(step, steps // 10)]  # by then the average has settled
+    steps, settled = len(rates), len(rates) // 10  # by then the average has settled
+
+    def body(now: _Climb) -> _Climb:
+        step, batch = now.step, None if rows is None else rows[now.calls % steps]
+        problem = Problem(loss, own(optimizer(rates[step])))
+        carry, record = problem.step(now.carry, data, batch, key_at(key, now.calls))
+        window = now.window + jnp.array([record["loss"], 1])
+        value, previous = window[0] / window[1], jnp.where(step == 0, 0, now.smoothed[step - 1])
+        mean = previous + (1 - decay) / (1 - decay ** (step + 1)) * (value - previous)
+        losses, smoothed = now.losses.at[step].set(value), now.smoothed.at[step].set(mean)
+
         # Diverged: far above the start, or back at it after a real fall, as when all units die.
-        fall = start - jnp.min(smoothed)
-        has_fallen = (fall > jnp.abs(start) / 2) & (step > steps // 10)
-        going = mean <= start + jnp.where(has_fallen, 0, 3 * jnp.abs(start))
-        return step + 1, carry, losses.at[step].set(record["loss"]), smoothed, going
+        # Both are measured in the loss's own noise, so that its offset does not matter.
+        start = smoothed[jnp.minimum(step, settled)]
+        noise = jnp.std(losses, where=jnp.arange(steps) <= jnp.minimum(step, settled))
+        noise = jnp.maximum(noise, 1e-4 * jnp.abs(start))
+        has_fallen = start - jnp.min(smoothed) > 5 * noise
+        is_low = (step <= settled) | (mean <= start + jnp.where(has_fallen, 0, 20 * noise))
+        clocks = [x for name, x in metrics(carry[1]).items() if name.rpartition("/")[2] == "step"]
+        reached = functools.reduce(jnp.minimum, clocks)
+        going = is_low & jnp.isfinite(mean) & (window[1] < _MOST_CALLS_PER_STEP)
+        window, reached = jnp.where(reached > step, 0, window), jnp.where(going, reached, step + 1)
+        return _Climb(reached, now.calls + 1, carry, window, losses, smoothed, going)
 
-    empty = jnp.full(steps, jnp.inf, float)
-    start = (0, (params, problem.tx.init(params)), empty, empty, True)
-    taken, _, losses, smoothed, _ = lax.while_loop(lambda s: s[-1] & (s[0] < steps), body, start)
-    return taken, losses, smoothed
+    empty, carry = jnp.full(steps, jnp.inf, float), (params, own(optimizer(rates[0])).init(params))
+    first = _Climb(jnp.int32(0), 0, carry, jnp.zeros(2), empty, empty, True)
+    last = lax.while_loop(lambda now: now.going & (now.step < steps), body, first)
+    return last.step, last.losses, last.smoothed
 
 
+@documented
 def find_learning_rate(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -69,10 +92,26 @@ def find_learning_rate(
     seed: int = 0,
     key: jax.Array | None = None,
 ) -> RateCurve:
-    """Trains at a rate that rises exponentially until the loss diverges, and suggests a rate.
+    """Suggests a learning rate, by training at one that rises until the loss diverges (Smith, 2017).
 
-    `optimizer` is a function from a learning rate to a transformation, such as `gradtx.adam`.
-    Batches are drawn with replacement, and `params` stays as it is.
+    The result has the `turning_point`, at which the smoothed loss was lowest, and the `suggestion`, a
+    tenth of that. `plots.rate_curve` draws it.
+
+    Args:
+        params: The start. It stays as it is.
+        optimizer: A function from a learning rate to an optimizer, such as `gradtx.adam`.
+        batch_size: The number of examples in a batch, drawn with replacement. `None` takes all.
+        min_rate: The first learning rate.
+        max_rate: The last.
+        steps: The number of steps from one to the other.
+        smoothing: How much of the loss's moving average is kept at each step.
+
+    Examples:
+        >>> def loss(w, x):
+        ...     return jnp.mean((w - x) ** 2)
+        >>> curve = gradtx.find_learning_rate(loss, -9.0, gradtx.sgd, jnp.arange(8.0), batch_size=2)
+        >>> 0.003 < curve.suggestion < 1
+        True
     """
     low, high = checked("min_rate", Divisor, min_rate), checked("max_rate", Divisor, max_rate)
     if low >= high or COUNT.check("steps", steps) < 10:
@@ -88,14 +127,10 @@ def find_learning_rate(
     order = Order.of(data := as_arrays(data), batch_size, batch_size is not None, seed)
     rows = None if order.is_full_batch else order.indices(0, steps)
     loss, arrays = Loss.of(loss_fn, params)
-    problem = Problem(loss, own(optimizer(exponential_decay(low, steps - 1, high / low))))
-    decay = checked("smoothing", Decay, smoothing)
-    taken, losses, smoothed = jax.device_get(_climb(problem, steps, arrays, data, rows, key, decay))
-    rates, losses, smoothed = (
-        np.geomspace(low, high, steps)[:taken],
-        losses[:taken],
-        smoothed[:taken],
-    )
+    rates, decay = np.geomspace(low, high, steps), checked("smoothing", Decay, smoothing)
+    climb = jax.jit(functools.partial(_climb, loss, optimizer))
+    taken, losses, smoothed = jax.device_get(climb(arrays, data, rows, key, rates, decay))
+    rates, losses, smoothed = rates[:taken], losses[:taken], smoothed[:taken]
 
     settled = steps // 10
     if (

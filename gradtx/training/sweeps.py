@@ -12,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.core.trees import PyTree
+from gradtx.arguments.checks import COUNT
+from gradtx.arguments.glossary import documented
 from gradtx.training.batching import Order, as_arrays, is_stream
 from gradtx.training.feeds import LONGEST_CHUNK, ArrayFeed, Chunk
-from gradtx.training.fitting import count_steps
-from gradtx.training.problem import Carry, Loss, Problem, all_finite, is_sound, key_at, own
+from gradtx.training.fitting import count_steps, validation_data
+from gradtx.training.losses import Loss, validation_loss
+from gradtx.training.problem import Carry, Problem, all_finite, key_at, own
 from gradtx.training.runs import Run, joined
+from gradtx.trees import PyTree
 
 
 class _Lane(NamedTuple):
@@ -32,7 +35,6 @@ def _at_rate(optimizer: Any, rate: Any) -> Any:
     return own(optimizer if rate is None else optimizer(rate))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _advance(
     loss: Loss, optimizer: Any, remainder: int, lanes: _Lane, chunk: Chunk, first: Any
 ) -> Any:
@@ -47,7 +49,7 @@ def _advance(
         def body(index: Any, both: tuple[_Lane, Any]) -> Any:
             now, records = both
             carry, record = step(index, now.carry)
-            sound = (now.sound_steps == first + index) & is_sound(record, carry[1])
+            sound = (now.sound_steps == first + index) & problem.is_sound(record)
             kept = jax.tree.map(functools.partial(jnp.where, sound), now.carry, now.last_sound)
             records = {name: records[name].at[index].set(x) for name, x in record.items()}
             return now._replace(
@@ -73,10 +75,12 @@ def _finished(lane: _Lane, loss: Loss, steps: int, history: dict[str, Any]) -> R
         carry, steps = lane.last_sound, max(sound - 1, 0)
         outcome = {"status": "diverged", "diverged_at": sound}
     params, state = jax.device_put(carry)
-    history = {name: x[:steps] for name, x in history.items()}
+    checks = np.sum(history.get("validation_step", np.zeros(0)) <= steps)
+    history = {n: x[: checks if n.startswith("validation_") else steps] for n, x in history.items()}
     return Run(loss.whole(params), state, steps, history, **outcome)
 
 
+@documented
 def sweep(
     loss_fn: Callable[..., Any],
     params: Any,
@@ -90,19 +94,28 @@ def sweep(
     batch_size: int | None = None,
     replace: bool = False,
     key: jax.Array | None = None,
+    validation: PyTree = None,
+    check_every: int | None = None,
 ) -> dict[Any, Run]:
-    """One run for each rate or each seed, all in one `vmap`. The other arguments are `fit`'s.
+    """Tries many learning rates or seeds at once, in one `vmap`, and returns a `Run` for each.
 
-    With `rates`, `optimizer` is a function from a rate to a transformation, such as `gradtx.adam`.
-    With `seeds` it is a transformation. Each seed orders the batches and is folded into `key`, and
-    `params` may be a function from `jax.random.key(seed)` to the start. Given both, it runs every
-    pair, keyed by `(rate, seed)`. A run that diverges does not disturb the others.
+    Given both, it runs every pair, keyed by `(rate, seed)`. A run that diverges does not disturb the
+    others.
 
-    >>> def loss(w, x):
-    ...     return jnp.mean((w - x) ** 2)
-    >>> runs = gradtx.sweep(loss, 0.0, gradtx.sgd, jnp.ones(8), rates=[0.5, 1e9], steps=9)
-    >>> [run.status for run in runs.values()]
-    ['finished', 'diverged']
+    Args:
+        params: The start. With `seeds` it may be a function from `jax.random.key(seed)` to the start.
+        optimizer: With `rates`, a function from a learning rate to an optimizer, such as
+            `gradtx.adam`. Otherwise the optimizer itself.
+        rates: The learning rates to try.
+        seeds: The seeds to try. Each orders the batches, and is folded into `key`.
+        check_every: The number of steps between two validations, by default one epoch.
+
+    Examples:
+        >>> def loss(w, x):
+        ...     return jnp.mean((w - x) ** 2)
+        >>> runs = gradtx.sweep(loss, 0.0, gradtx.sgd, jnp.ones(8), rates=[0.5, 1e9], steps=9)
+        >>> [run.status for run in runs.values()]
+        ['finished', 'diverged']
     """
     if is_stream(data):
         raise TypeError("sweep needs arrays, not an iterator. compare takes either.")
@@ -126,15 +139,25 @@ def sweep(
         starts.append(_Lane(rate, its_key, carry, carry, np.int32(0)))
     lanes = _stacked(starts)
 
+    every = order.per_epoch if check_every is None else COUNT.check("check_every", check_every)
+    validation = None if validation is None else validation_data(validation)
+    advance = jax.jit(functools.partial(_advance, loss, optimizer, order.remainder))
+    validate = jax.jit(jax.vmap(functools.partial(validation_loss, loss, order.size), (None, 0, 0)))
     step, pieces = 0, []
     while step < total:
-        chunks = {seed: feed.take(step, total - step) for seed, feed in feeds.items()}
+        most = total - step if validation is None else min(total - step, every - step % every)
+        chunks = {seed: feed.take(step, most) for seed, feed in feeds.items()}
         chunk = next(iter(chunks.values()))
         if len(feeds) > 1 and chunk.rows is not None:
             chunk = chunk._replace(rows=np.stack([chunks[seed].rows for _, seed in pairs]))
-        lanes, records = _advance(loss, optimizer, order.remainder, lanes, chunk, step)
+        lanes, records = advance(lanes, chunk, step)
         pieces.append({name: np.asarray(x).T[: chunk.length] for name, x in records.items()})
         step += chunk.length
+        if validation is not None and (step % every == 0 or step == total):
+            losses = np.asarray(validate(validation, lanes.carry, lanes.key))[None]
+            pieces.append(
+                {"validation_loss": losses, "validation_step": np.full(losses.shape, step)}
+            )
 
     history, lanes, runs = joined(pieces), jax.device_get(lanes._replace(key=None)), {}
     for index, name in enumerate(itertools.product(*given.values())):

@@ -2,24 +2,18 @@
 
 from typing import Any
 
-from gradtx.core.checks import Decay, Factor, NonNegative
+from gradtx.arguments.checks import Decay, Factor, NonNegative
 from gradtx.core.combinators import chain, fork, identity
 from gradtx.core.pair import GradientTransformation, composition
-from gradtx.transforms import moments
-from gradtx.transforms.moments import (
-    divide_by_root,
-    momentum,
-    nesterov_correction,
-    second_moment,
-    sum_of_squares,
-)
-from gradtx.transforms.storage import stored_as
+from gradtx.transforms import corrections
+from gradtx.transforms.compression import stored_as
+from gradtx.transforms.moments import divide_by_root, momentum, second_moment, sum_of_squares
 
 
 def corrected(
     tx: GradientTransformation, decay: Any, wanted: bool = True
 ) -> GradientTransformation:
-    return chain(tx, moments.bias_correction(decay)) if wanted else tx
+    return chain(tx, corrections.bias_correction(decay)) if wanted else tx
 
 
 def divide(eps: Any, in_sqrt: bool) -> GradientTransformation:
@@ -32,13 +26,21 @@ def adam_moments(
     """A record of the two bias-corrected moments, `m` and `v`."""
     m, v = stored_as(mu_dtype, momentum(b1)), corrected(second_moment(b2), b2)
     if nesterov:
-        return chain(fork(m=m, g=identity(), v=v), nesterov_correction(b1))
+        return chain(fork(m=m, g=identity(), v=v), corrections.nesterov_correction(b1))
     return fork(m=corrected(m, b1), v=v)
 
 
 @composition
 def ema(decay: Decay, debias: bool = True, accumulator_dtype: Any = None) -> GradientTransformation:
-    """`momentum`, then `bias_correction` if `debias`."""
+    """A moving average of the input: `momentum`, and then `bias_correction`.
+
+    Args:
+        debias: False leaves out the bias correction.
+
+    Examples:
+        >>> gradtx.ema(0.9)
+        chain(momentum(0.9), bias_correction(0.9))
+    """
     return corrected(stored_as(accumulator_dtype, momentum(decay)), decay, debias)
 
 
@@ -46,7 +48,18 @@ def ema(decay: Decay, debias: bool = True, accumulator_dtype: Any = None) -> Gra
 def scale_by_rss(
     initial_accumulator_value: Factor = 0.1, eps: NonNegative = 1e-7, *, eps_in_sqrt: bool = True
 ) -> GradientTransformation:
-    """g / √(Σg² + eps): AdaGrad without the learning rate."""
+    """AdaGrad without the learning rate, for a chain of your own.
+
+        u = g / √(Σg² + eps)
+
+    Args:
+        initial_accumulator_value: The sum before the first step.
+
+    Examples:
+        >>> tx = gradtx.scale_by_rss(9.0, eps=0.0)
+        >>> round(float(tx.update(4.0, tx.init(0.0))[0]), 5)
+        0.8
+    """
     squares = sum_of_squares(initial_accumulator_value)
     return chain(fork(m=identity(), v=squares), divide(eps, eps_in_sqrt))
 
@@ -59,7 +72,20 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> GradientTransformation:
-    """g / √(v + eps), with v the second moment: RMSProp without the learning rate."""
+    """RMSProp without the learning rate, for a chain of your own.
+
+        v ← decay · v + (1 - decay) · g²
+        u = g / √(v + eps)
+
+    Args:
+        initial_scale: v before the first step.
+        bias_correction: Divides v by 1 - decayᵗ, as Adam does.
+
+    Examples:
+        >>> tx = gradtx.scale_by_rms(0.75)
+        >>> round(float(tx.update(4.0, tx.init(0.0))[0]), 5)
+        2.0
+    """
     v = corrected(second_moment(decay, initial_scale), decay, bias_correction)
     return chain(fork(m=identity(), v=v), divide(eps, eps_in_sqrt))
 
@@ -74,15 +100,20 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """m / (√v + eps), with both moments bias-corrected: Adam without the learning rate.
+    """Adam without the learning rate, for a chain of your own.
 
-    >>> gradtx.scale_by_adam()
-    chain(
-        fork(
-            m=chain(momentum(0.9), bias_correction(0.9)),
-            v=chain(second_moment(0.999), bias_correction(0.999)),
-        ),
-        divide_by_root(),
-    )
+        u = m / (√(v + eps_root) + eps)
+
+    m and v are the bias-corrected moving averages of g and of g².
+
+    Examples:
+        >>> gradtx.scale_by_adam()
+        chain(
+            fork(
+                m=chain(momentum(0.9), bias_correction(0.9)),
+                v=chain(second_moment(0.999), bias_correction(0.999)),
+            ),
+            divide_by_root(),
+        )
     """
     return chain(adam_moments(b1, b2, mu_dtype, nesterov), divide_by_root(eps, eps_root))

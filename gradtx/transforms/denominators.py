@@ -6,57 +6,68 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import Decay, NonNegative, Range, Scalar
-from gradtx.core.norms import bounded, quotient, root, square
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule, counter
-from gradtx.core.stage import Stage, Trait
+from gradtx.arguments.checks import Range, ScalarOrSchedule
+from gradtx.core.context import next_step
+from gradtx.core.declarations import Buffer
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.numerics.norms import bounded, quotient, root, square
 from gradtx.transforms.clipping import clipped
-from gradtx.transforms.moments import Pair, average, log_decay, over_root
+from gradtx.transforms.corrections import log_decay
+from gradtx.transforms.moments import Pair, average, over_root
+from gradtx.transforms.shorthand import join_per_element, per_element
 
-Threshold = Annotated[Scalar, Range("a number, 4 or more", lambda x: x >= 4)]
+Threshold = Annotated[ScalarOrSchedule, Range("a number, 4 or more", lambda x: x >= 4)]
 
 
 @piece
-def additive_second_moment(decay: Decay) -> Stage:
+def additive_second_moment(decay: Any) -> GradientTransformation:
     """Yogi's v, which moves towards g² by (1 - decay) · g², however far away it is."""
 
     def rule(g: Array, v: Array, decay: Any) -> Pair:
         v = v.real - (1 - decay) * jnp.sign(v.real - square(g)) * square(g)
         return v, v
 
-    return Rule(rule, {"second_moment": 1e-6}, {"decay": decay}, traits=Trait.SQUARES)
+    return per_element(rule, {"second_moment": Buffer(1e-6, "squares")}, decay=decay)
 
 
-def _rectifier(count: Array, decay: Any, threshold: Any, **_: Any) -> dict[str, Array]:
-    t = count.astype(float) + 1
-    limit = 2 / (1 - decay) - 1
-    samples = limit - 2 * t / jnp.expm1(jnp.minimum(-t * log_decay(decay), 80))
-    ready = samples >= threshold
-    n, limit = jnp.where(ready, samples, 5), jnp.where(ready, limit, 5)
-    return {"ready": ready, "r": root((n - 4) * (n - 2) * limit / ((limit - 4) * (limit - 2) * n))}
+def _langevin(y: Any) -> Any:
+    """coth y - 1/y, for y up to 1/2."""
+    return y * (1 / 3 - y**2 * (1 / 45 - y**2 * (2 / 945 - y**2 * (1 / 4725 - y**2 * 2 / 93555))))
+
+
+def _rectifier(count: Array, decay: Any, threshold: Any) -> Any:
+    t, rate, limit = count.astype(float) + 1, -log_decay(decay), 2 / (1 - decay) - 1
+    late = limit - 2 * t / jnp.expm1(jnp.minimum(t * rate, 80))
+    # Early on, that is a small difference of large numbers. This is the same, as t less a little.
+    is_early = t * rate < 0.2
+    shortfall = t * _langevin(jnp.minimum(t * rate, 1) / 2) - _langevin(jnp.minimum(rate, 1) / 2)
+    ready = jnp.where(is_early, t - threshold >= shortfall, late >= threshold)
+    n = jnp.where(ready, jnp.where(is_early, t - shortfall, late), 5)
+    limit = jnp.where(ready, limit, 5)
+    r = root((n - 4) * (n - 2) * limit / ((limit - 4) * (limit - 2) * n))
+    return {"ready": ready, "r": r}, next_step(count)
 
 
 @piece
 def divide_when_tractable(
-    decay: Decay, eps: NonNegative, eps_root: NonNegative, threshold: Threshold
-) -> Stage:
+    decay: Any, eps: Any, eps_root: Any, threshold: Any
+) -> GradientTransformation:
     """RAdam's join: m until v averages `threshold` samples, then r · m / √v, with r rising to 1."""
 
     def rule(m: Array, v: Array, *, ready: Array, r: Array, eps: Any, eps_root: Any) -> Array:
         return jnp.where(ready, r * over_root(m, v, eps, eps_root), m)
 
     values = {"decay": decay, "eps": eps, "eps_root": eps_root, "threshold": threshold}
-    return Rule(rule, {}, values, clock=counter("rectifier", _rectifier), joins=True)
+    return join_per_element(rule, scalars={"rectifier_count": 0}, prepare=_rectifier, **values)
 
 
 @piece
 def divide_by_earlier_root(
-    decay: Decay, eps: NonNegative, limit: Callable[[Array], Any] | None
-) -> Stage:
+    decay: Any, eps: Any, limit: Callable[[Array], Any] | None
+) -> GradientTransformation:
     """ADOPT's g / max(√v, eps), with a v that does not include g yet, clipped to limit(count)."""
 
-    def schedule(count: Array, **_: Any) -> dict[str, Array]:
+    def prepare(count: Array) -> dict[str, Array]:
         most = jnp.inf if limit is None else limit(count.astype(float))
         return {"first": count == 0, "most": jnp.where(count == 0, 0.0, most)}
 
@@ -65,5 +76,5 @@ def divide_by_earlier_root(
         u = clipped(quotient(g, jnp.maximum(root(v), eps)), most)
         return u, jnp.where(first, square(g), average(v.real, square(g), decay))
 
-    clock = counter("second_moment", schedule)
-    return Rule(rule, {"second_moment": 0.0}, {"decay": decay, "eps": eps}, clock=clock)
+    buffers = {"second_moment": Buffer(holds="squares")}
+    return per_element(rule, buffers, prepare=prepare, decay=decay, eps=eps)

@@ -1,19 +1,21 @@
 """Second moments kept in less than one number per element."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.core import placement
-from gradtx.core.checks import Count, Decay, NonNegative, Steps
-from gradtx.core.norms import bounded, quotient, root, square, stored_norm
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule, counter
-from gradtx.core.stage import Stage
+from gradtx.arguments.checks import Count, NonNegative, Steps
+from gradtx.core.declarations import Buffer, Statistic
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pieces import leafwise
+from gradtx.numerics import placement, xla
+from gradtx.numerics.norms import bounded, quotient, root, square
 from gradtx.transforms.moments import Pair, average, over_root
+from gradtx.transforms.shorthand import per_element
 
 
 def _zeros(param: Array, *summed: int) -> Array:
@@ -37,10 +39,24 @@ def scale_by_factored_rms(
     step_offset: Steps = 0,
     min_dim_size_to_factor: Count = 128,
     epsilon: NonNegative = 1e-30,
-) -> Stage:
+    decay_rate_fn: Callable[[Array, Any], Any] | None = None,
+) -> GradientTransformation:
     """Adafactor's g / √v, where a large matrix keeps only the row and column means of v.
 
-    The averages keep 1 - t^(-decay_rate) at step t.
+    That takes almost no memory (Shazeer and Stern, 2018).
+
+    Args:
+        factored: False keeps all of v for every parameter.
+        decay_rate: The averages keep 1 - t^(-decay_rate) of themselves at step t.
+        step_offset: Subtracted from t, to start the decay afresh when fine-tuning.
+        min_dim_size_to_factor: A parameter is factored if two of its axes are at least this long.
+        epsilon: Added to each squared gradient.
+        decay_rate_fn: Replaces that decay with `decay_rate_fn(step, decay_rate)`.
+
+    Examples:
+        >>> state = gradtx.scale_by_factored_rms().init({"w": jnp.ones((128, 512))})
+        >>> jax.tree.map(jnp.shape, state["factored"])
+        {'w': {'columns': (512,), 'rows': (128,)}}
     """
 
     def longest_axes(x: Array) -> tuple[int, ...]:
@@ -51,9 +67,11 @@ def scale_by_factored_rms(
     def initial(param: Array) -> dict[str, Array]:
         if axes := longest_axes(param):
             return {"rows": _zeros(param, axes[0]), "columns": _zeros(param, axes[1])}
-        return {"full": placement.filled(param.real, 0.0)}
+        return {"full": placement.filled(param, 0.0, placement.real(param.dtype))}
 
-    def decay_at(count: Array, decay_rate: Any, **_: Any) -> dict[str, Array]:
+    def decay_at(count: Array, decay_rate: Any) -> dict[str, Array]:
+        if decay_rate_fn is not None:
+            return {"decay": jnp.asarray(decay_rate_fn(count - step_offset, decay_rate), float)}
         return {"decay": 1 - (jnp.maximum(count - step_offset, 0).astype(float) + 1) ** -decay_rate}
 
     def rule(g: Array, v: dict[str, Array], *, decay: Array, epsilon: Any) -> tuple[Array, Any]:
@@ -63,20 +81,20 @@ def scale_by_factored_rms(
             return quotient(g, root(full)), {"full": full}
         long, short = longest_axes(g)
         rows = average(v["rows"], _mean_square(g, long) + epsilon, decay)
-        # `settled`, or XLA would store one g * g for both axes.
-        columns = average(v["columns"], _mean_square(placement.settled(g), short) + epsilon, decay)
+        # `stored`, or XLA would store one g * g for both axes.
+        columns = average(v["columns"], _mean_square(xla.stored(g), short) + epsilon, decay)
         by_row, by_column = jnp.expand_dims(rows, long), jnp.expand_dims(columns, short)
         row_factor = quotient(root(jnp.mean(by_row, short, keepdims=True)), root(by_row))
         u = bounded(g, 2**32) * row_factor * quotient(1, root(by_column))
         return u, {"rows": rows, "columns": columns}
 
     values = {"decay_rate": decay_rate, "epsilon": epsilon}
-    clock = counter("factored", decay_at)
-    return Rule(rule, {"factored": initial}, values, clock=clock, by_axis=True)
+    buffers = {"factored": Buffer(initial, "other")}
+    return leafwise(rule, buffers, prepare=decay_at, makes_step=False, **values)
 
 
 @piece
-def scale_by_axis_maxima(eps: NonNegative) -> Stage:
+def scale_by_axis_maxima(eps: Any) -> GradientTransformation:
     """SM3's g / √s, where s is bounded from above by one running maximum per slice of each axis."""
 
     def others(x: Array) -> list[tuple[int, ...]]:
@@ -87,23 +105,21 @@ def scale_by_axis_maxima(eps: NonNegative) -> Stage:
         s = _limited(functools.reduce(jnp.minimum, covers) + square(g))
         return over_root(bounded(g, 2**32), s, 0.0, eps), [jnp.max(s, axes) for axes in others(g)]
 
-    return Rule(
-        rule,
-        {"maxima": lambda p: [_zeros(p, *axes) for axes in others(p)]},
-        {"eps": eps},
-        by_axis=True,
-    )
+    maxima = Buffer(lambda p: [_zeros(p, *axes) for axes in others(p)], "other")
+    return leafwise(rule, {"maxima": maxima}, makes_step=False, eps=eps)
 
 
 @piece
-def scale_by_average_norm(decay: Decay, eps: NonNegative, eps_root: NonNegative) -> Stage:
+def scale_by_average_norm(decay: Any, eps: Any, eps_root: Any) -> GradientTransformation:
     """NovoGrad's g / (√v + eps), where v is one moving average of ‖g‖² for each leaf."""
 
-    def rule(g: Array, v: Array, count: Array, decay: Any, eps: Any, eps_root: Any) -> Pair:
-        length = stored_norm(g)
+    def rule(
+        g: Array, v: Array, count: Array, length: Array, decay: Any, eps: Any, eps_root: Any
+    ) -> Pair:
         size = bounded(length)
         v = jnp.where(count == 0, square(size), average(v, square(size), decay))
         return g * over_root(quotient(size, length), v, eps, eps_root), v
 
-    initial = {"squared_norm": lambda p: _zeros(p, *range(p.ndim))}
-    return Rule(rule, initial, {"decay": decay, "eps": eps, "eps_root": eps_root})
+    buffers = {"squared_norm": Buffer(lambda p: _zeros(p, *range(p.ndim)), "other")}
+    length = Statistic("norm", over="leaf")
+    return per_element(rule, buffers, length=length, decay=decay, eps=eps, eps_root=eps_root)

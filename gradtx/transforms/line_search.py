@@ -1,5 +1,6 @@
 """A search along the step for a point that meets the strong Wolfe conditions."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,15 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core import buffers, placement, trees
-from gradtx.core.checks import Count
-from gradtx.core.driver import ALL_EXTRAS
-from gradtx.core.norms import dot, quotient
-from gradtx.core.pair import piece
-from gradtx.core.stage import Context, Stage, State, Trait, with_branches
-from gradtx.core.trees import Leaves, PyTree
-from gradtx.transforms.rescale import times
+from gradtx import trees
+from gradtx.arguments.glossary import documented
+from gradtx.core.declarations import Buffer, Scalar
+from gradtx.core.pair import piece, stage_of
+from gradtx.core.runner import Runner
+from gradtx.core.stage import ALL_KEYWORDS, Stage, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.numerics import placement
+from gradtx.numerics.norms import quotient
+from gradtx.storage.store import State
+from gradtx.transforms.quasi_newton import dot, times
+from gradtx.transforms.shorthand import per_element
+from gradtx.trees import Leaves, PyTree
 
+_MOST_EVALUATIONS = 20
 _DECREASE = 1e-4  # the share of the first slope's promise that the loss has to keep
 _CURVATURE = 0.9  # the share of the first slope that may remain
 
@@ -81,69 +88,70 @@ def _search(evaluate: Any, start: _Point, gradient: Leaves, limit: int) -> Any:
     return lax.while_loop(lambda s: ~s.done & (s.evaluations < limit), step, first)
 
 
-class LineSearch(Stage):
-    extras = frozenset({"value", "value_fn", ALL_EXTRAS})
+class LineSearch(WholeTreeStage):
+    reads = ("step", "gradient")
 
-    def __init__(self, limit: int) -> None:
-        entries = ["line_search", "line_search_gradient"]
-        super().__init__(entries=entries, traits=Trait.OPAQUE | Trait.COSTLY)
-        self.limit = limit
+    def __init__(self) -> None:
+        keep = per_element(lambda g, _: (g, g), {"line_search_gradient": Buffer(holds="other")})
+        super().__init__(
+            stage_of(keep),
+            scalars={"line_search": Scalar({"value": 0.0, "size": 0.0, "evaluations": 0}, True)},
+            keywords=["value", "value_fn", ALL_KEYWORDS],
+            traits=Trait.OPAQUE | Trait.COSTLY,
+        )
 
-    def init(self, ctx: Context) -> State:
-        params = ctx.need_params(self)
-        zeros = {path: placement.filled(params[path], 0.0) for path in ctx.leaves}
-        found = {
-            "value": ctx.scalar(0),
-            "size": ctx.scalar(0),
-            "evaluations": jnp.zeros((), jnp.int32),
-        }
-        gradient = buffers.mirrored(ctx, self.key(ctx, "line_search_gradient"), zeros)
-        return gradient | {self.key(ctx, "line_search"): found}
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        record = with_branches(updates, ["step", "gradient"], self)
-        step, params = record["step"], ctx.need_params(self)
-        value, function = (ctx.need_extra(name, self) for name in ("value", "value_fn"))
+    def update(self, updates: Any, runner: Runner) -> Leaves:
+        step, first = jax.tree.map(placement.widen, (updates["step"], updates["gradient"]))
+        params, function = runner.params(step), runner.keyword("value_fn")
         wanted = list(inspect.signature(function).parameters)[1:]
-        keywords = {name: x for name, x in ctx.extras.items() if name in wanted}
-
-        def loss(moved: Leaves) -> Array:
-            narrow = {
-                path: placement.conform(x, ctx.tree.leaves[path]) for path, x in moved.items()
-            }
-            return ctx.scalar(function(trees.replace(ctx.tree.value, narrow), **keywords))
+        keywords = {name: x for name, x in runner.keywords.items() if name in wanted}
+        scalar = functools.partial(jnp.asarray, dtype=runner.scope.dtype)
 
         def evaluate(size: Array) -> tuple[_Point, Leaves]:
             moved = {path: params[path] + times(u, size) for path, u in step.items()}
-            value, gradient = jax.value_and_grad(loss)(moved)
+            loss = jax.value_and_grad(lambda x: scalar(function(runner.tree(x), **keywords)))
+            value, gradient = loss(moved)
             gradient = jax.tree.map(jnp.conj, gradient)
-            return _Point(size, value, ctx.scalar(dot(gradient, step))), gradient
+            return _Point(size, value, dot(gradient, step, runner)), gradient
 
-        start = _Point(ctx.scalar(0), ctx.scalar(value), ctx.scalar(dot(record["gradient"], step)))
-        search = _search(evaluate, start, record["gradient"], self.limit)
-        key, size = self.key(ctx, "line_search"), search.best.size
-        evaluations = state[key]["evaluations"] + search.evaluations
-        changes = buffers.write(state, self.key(ctx, "line_search_gradient"), search.gradient)
-        changes[key] = {"value": search.best.value, "size": size, "evaluations": evaluations}
-        return {path: times(u, size) for path, u in step.items()}, changes
+        start = _Point(scalar(0), scalar(runner.keyword("value")), dot(first, step, runner))
+        search = _search(evaluate, start, first, _MOST_EVALUATIONS)
+        runner.run(0, search.gradient)
+        evaluations = runner.load("line_search")["evaluations"] + search.evaluations
+        found = {"value": search.best.value, "size": search.best.size, "evaluations": evaluations}
+        runner.store("line_search", found)
+        return {path: times(u, search.best.size) for path, u in step.items()}
 
 
 @piece
-def wolfe_line_search(max_evaluations: Count = 20) -> Stage:
+def wolfe_line_search() -> Stage:
     """Joins branches `step` and `gradient` into the multiple of the step that the search finds."""
-    return LineSearch(max_evaluations)
+    return LineSearch()
 
 
+@documented
 def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tuple[Array, PyTree]]:
     """Like `jax.value_and_grad`, but reuses what the line search of `lbfgs` found at this point.
 
-    Call the result as `f(params, *args, state=state)`. The function must be the same at every
-    step, and nothing after the search may change the step.
+    Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step.
+
+    Args:
+        value_fn: The loss. It must be the same function at every step, and nothing after the search
+            may change the step.
+
+    Examples:
+        >>> value_and_grad = gradtx.value_and_grad_from_state(jnp.square)
+        >>> value, grad = value_and_grad(3.0, state=gradtx.lbfgs().init(3.0))
+        >>> float(value), float(grad)
+        (9.0, 6.0)
     """
 
     def value_and_grad(params: PyTree, *args: Any, state: State, **kwargs: Any) -> Any:
         def fresh() -> Any:
             return jax.value_and_grad(value_fn)(params, *args, **kwargs)
+
+        if "line_search" not in state:
+            raise ValueError("This state has no line search. It must be that of gradtx.lbfgs().")
 
         def stored() -> Any:
             value, gradient = jax.eval_shape(fresh)

@@ -1,21 +1,19 @@
 """Running averages and sums of the gradient and of its square."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core import placement
-from gradtx.core.checks import Decay, Factor, Fraction, NonNegative, is_concrete, is_zero
-from gradtx.core.norms import quotient, root, square
-from gradtx.core.pair import piece
-from gradtx.core.rules import Clock, Rule
-from gradtx.core.stage import Stage, Trait
-from gradtx.transforms.storage import stored_as
+from gradtx.arguments.checks import Decay, Factor, Fraction, NonNegative, is_concrete, is_zero
+from gradtx.core.declarations import Buffer
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.numerics import xla
+from gradtx.numerics.norms import quotient, root, square
+from gradtx.transforms.compression import stored_as
+from gradtx.transforms.shorthand import GRADIENTS, join_per_element, per_element
 
 Pair = tuple[Array, Array]
-_LOG_OF_ZERO = -1000.0  # finite, and its exponential is 0 even in float64
 
 
 def plus(x: Array, offset: Any) -> Array:
@@ -30,128 +28,141 @@ def average(old: Array, new: Array, decay: Any) -> Array:
 
 
 @piece
-def momentum(decay: Decay, nesterov: bool = False) -> Stage:
-    """The moving average m ← decay · m + (1 - decay) · g.
+def momentum(decay: Decay, nesterov: bool = False) -> GradientTransformation:
+    """Smooths the gradient with a moving average. This is Adam's first moment.
 
-    With `nesterov` the output is decay · m + (1 - decay) · g, with the new m.
+        m ← decay · m + (1 - decay) · g
 
-    >>> tx = gradtx.momentum(0.75)
-    >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0]
-    Array([1.], dtype=float32)
+    Args:
+        nesterov: Returns decay · m + (1 - decay) · g, with the new m, in place of m.
+
+    Examples:
+        >>> tx = gradtx.momentum(0.75)
+        >>> float(tx.update(4.0, tx.init(0.0))[0])
+        1.0
     """
 
     def rule(g: Array, m: Array, decay: Any) -> Pair:
         m = average(m, g, decay)
         return (average(m, g, decay) if nesterov else m), m
 
-    return Rule(rule, {"momentum": 0.0}, {"decay": decay})
+    return per_element(rule, {"momentum": GRADIENTS}, decay=decay)
 
 
 @piece
-def trace(decay: Fraction, nesterov: bool = False, accumulator_dtype: Any = None) -> Any:
-    """The heavy-ball sum v ← decay · v + g (Polyak, 1964).
+def trace(
+    decay: Fraction, nesterov: bool = False, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """Heavy-ball momentum (Polyak, 1964), as SGD uses it: a decaying sum, not an average.
 
-    With `nesterov` the output is decay · v + g, with the new v (Sutskever et al., 2013).
+        v ← decay · v + g
+
+    Args:
+        decay: How much of the sum is kept at each step.
+        nesterov: Returns decay · v + g, with the new v, in place of v (Sutskever et al., 2013).
+
+    Examples:
+        >>> tx = gradtx.trace(0.5)
+        >>> _, state = tx.update(4.0, tx.init(0.0))
+        >>> float(tx.update(4.0, state)[0])
+        6.0
     """
 
     def rule(g: Array, v: Array, decay: Any) -> Pair:
         v = decay * v + g
         return (decay * v + g if nesterov else v), v
 
-    if accumulator_dtype is not None:
-        return stored_as(accumulator_dtype, trace(decay, nesterov))
-    return Rule(rule, {"trace": 0.0}, {"decay": decay})
+    return stored_as(accumulator_dtype, per_element(rule, {"trace": GRADIENTS}, decay=decay))
 
 
 @piece
-def second_moment(decay: Decay, initial_value: Factor = 0.0, offset: NonNegative = 0.0) -> Stage:
-    """The moving average v ← decay · v + (1 - decay) · |g|² + offset."""
+def second_moment(
+    decay: Decay, initial_value: Factor = 0.0, offset: NonNegative = 0.0
+) -> GradientTransformation:
+    """Measures the size of each element's gradient, with a moving average of its square.
+
+        v ← decay · v + (1 - decay) · |g|² + offset
+
+    Args:
+        initial_value: v before the first step.
+        offset: Added at every step, as AdaBelief does.
+
+    Examples:
+        >>> tx = gradtx.second_moment(0.75)
+        >>> float(tx.update(4.0, tx.init(0.0))[0])
+        4.0
+    """
 
     def rule(g: Array, v: Array, decay: Any, offset: Any) -> Pair:
         v = plus(average(v.real, square(g), decay), offset)
         return v, v
 
-    values = {"decay": decay, "offset": offset}
-    return Rule(rule, {"second_moment": initial_value}, values, traits=Trait.SQUARES)
+    buffers = {"second_moment": Buffer(initial_value, "squares")}
+    return per_element(rule, buffers, decay=decay, offset=offset)
 
 
 @piece
-def sum_of_squares(initial_value: Factor = 0.0) -> Stage:
-    """AdaGrad's accumulator s ← s + |g|²."""
+def sum_of_squares(initial_value: Factor = 0.0) -> GradientTransformation:
+    """Adds up the squares of all gradients so far, as AdaGrad does.
+
+        s ← s + |g|²
+
+    Args:
+        initial_value: s before the first step.
+
+    Examples:
+        >>> tx = gradtx.sum_of_squares(1.0)
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        10.0
+    """
 
     def rule(g: Array, s: Array) -> Pair:
-        s = placement.settled(jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max))
+        s = xla.stored(jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max))
         return s, s
 
-    return Rule(rule, {"sum_of_squares": initial_value}, traits=Trait.SQUARES)
+    return per_element(rule, {"sum_of_squares": Buffer(initial_value, "squares")})
 
 
 @piece
-def running_maximum(decay: Fraction = 1.0, offset: NonNegative = 0.0) -> Stage:
-    """u ← max(decay · u, |x| + offset): AMSGrad's maximum, or with a decay Adamax's."""
+def running_maximum(decay: Fraction = 1.0, offset: NonNegative = 0.0) -> GradientTransformation:
+    """Keeps the largest magnitude so far, as AMSGrad does, or a fading one, as Adamax does.
+
+        u ← max(decay · u, |g| + offset)
+
+    Args:
+        decay: How much of the maximum is kept at each step.
+        offset: Added to the magnitude, so that the maximum is never 0.
+
+    Examples:
+        >>> tx = gradtx.running_maximum()
+        >>> _, state = tx.update(-4.0, tx.init(0.0))
+        >>> float(tx.update(1.0, state)[0])
+        4.0
+    """
 
     def rule(x: Array, u: Array, decay: Any, offset: Any) -> Pair:
         u = jnp.maximum(decay * u.real, jnp.abs(x) + offset)
         return u, u
 
-    return Rule(rule, {"maximum": 0.0}, {"decay": decay, "offset": offset})
+    return per_element(rule, {"maximum": Buffer(holds="other")}, decay=decay, offset=offset)
 
 
 @piece
-def difference() -> Stage:
-    """The change in the input since the last step; 0 at the first."""
+def difference() -> GradientTransformation:
+    """Returns the change in its input since the last step, and 0 at the first.
+
+    Examples:
+        >>> tx = gradtx.difference()
+        >>> _, state = tx.update(4.0, tx.init(0.0))
+        >>> float(tx.update(7.0, state)[0])
+        3.0
+    """
 
     def rule(g: Array, previous: Array, count: Array) -> Pair:
         return jnp.where(count == 0, 0, g - previous), g
 
-    return Rule(rule, {"previous": 0.0})
-
-
-def log_decay(decay: Any) -> Any:
-    if is_concrete(decay):
-        return math.log(decay) if decay else _LOG_OF_ZERO
-    return jnp.where(decay > 0, jnp.log1p(jnp.where(decay > 0, decay - 1, 0)), _LOG_OF_ZERO)
-
-
-def bias_clock(name: str) -> Clock:
-    """Keeps the logarithm of the product of all decays so far: t · log(decay), if it is constant.
-
-    The rule gets `now` = 1 / (1 - that product), and `ahead`, the same one step later.
-    """
-
-    def tick(log_product: Array, decay: Any) -> tuple[Array, dict[str, Array]]:
-        log_product = log_product + log_decay(decay)
-        now, ahead = (-1 / jnp.expm1(log_product + more) for more in (0, log_decay(decay)))
-        return log_product, {"now": now, "ahead": ahead}
-
-    return Clock(name, lambda ctx: ctx.scalar(0), tick)
-
-
-@piece
-def bias_correction(decay: Decay) -> Stage:
-    """Divides by 1 - decayᵗ, which undoes an average's start at zero (Kingma and Ba, 2015).
-
-    Under a scheduled decay, the product of the decays so far takes the place of decayᵗ.
-
-    >>> tx = gradtx.chain(gradtx.momentum(0.75), gradtx.bias_correction(0.75))
-    >>> tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].round(5)
-    Array([4.], dtype=float32)
-    """
-    return Rule(lambda x, now: x * now, {}, {"decay": decay}, clock=bias_clock("bias_correction"))
-
-
-@piece
-def nesterov_correction(decay: Decay) -> Stage:
-    """NAdam's bias correction (Dozat, 2016), from branches `m` and `g` into `m`.
-
-    m ← decay · m / (1 - decayᵗ⁺¹) + (1 - decay) · g / (1 - decayᵗ)
-    """
-
-    def rule(m: Array, g: Array, *, decay: Any, now: Array, ahead: Array) -> Array:
-        return average(m * ahead, g * now, decay)
-
-    clock = bias_clock("m/bias_correction")  # Adam's key, so that a run can switch between the two
-    return Rule(rule, {}, {"decay": decay}, clock=clock, joins=True, into="m")
+    # A difference is often far smaller than int8's error in its terms.
+    return per_element(rule, {"previous": Buffer(holds="other", narrowest="bfloat16")})
 
 
 def over_root(m: Array, v: Array, eps: Any, eps_root: Any = 0.0) -> Array:
@@ -162,6 +173,15 @@ def over_root(m: Array, v: Array, eps: Any, eps_root: Any = 0.0) -> Array:
 
 
 @piece
-def divide_by_root(eps: NonNegative = 1e-8, eps_root: NonNegative = 0.0) -> Stage:
-    """Joins branches `m` and `v` into m / (√(v + eps_root) + eps)."""
-    return Rule(over_root, {}, {"eps": eps, "eps_root": eps_root}, joins=True)
+def divide_by_root(eps: NonNegative = 1e-8, eps_root: NonNegative = 0.0) -> GradientTransformation:
+    """Joins the branches `m` and `v` of a `fork` into Adam's ratio.
+
+        u = m / (√(v + eps_root) + eps)
+
+    Examples:
+        >>> branches = gradtx.fork(m=gradtx.identity(), v=gradtx.sum_of_squares())
+        >>> tx = gradtx.chain(branches, gradtx.divide_by_root())
+        >>> float(tx.update(-4.0, tx.init(0.0))[0])
+        -1.0
+    """
+    return join_per_element(over_root, eps=eps, eps_root=eps_root)

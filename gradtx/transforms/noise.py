@@ -6,38 +6,48 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import NonNegative
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule
-from gradtx.core.stage import Stage
+from gradtx.arguments.checks import NonNegative
+from gradtx.core.declarations import RandomKey
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pieces import leafwise
 
 
 @piece
-def add_noise(eta: NonNegative, gamma: NonNegative, key: Any = None) -> Stage:
-    """Adds Gaussian noise of variance eta / (1 + t)^gamma (Neelakantan et al., 2015).
+def add_noise(eta: NonNegative, gamma: NonNegative, key: Any = None) -> GradientTransformation:
+    """Adds Gaussian noise that fades as training goes on (Neelakantan et al., 2015).
 
-    `key` is a PRNG key or a seed, 0 by default. A leaf's noise depends on it, t and the path.
+        variance = eta / (1 + t)^gamma
+
+    Args:
+        eta: The variance at the first step.
+        gamma: How fast the variance falls.
+        key: A PRNG key or a seed, 0 by default. A leaf's noise depends on it, t and the path.
+
+    Examples:
+        >>> tx = gradtx.add_noise(4.0, 0.55, key=0)
+        >>> zeros = jnp.zeros(10_000)
+        >>> round(float(tx.update(zeros, tx.init(zeros))[0].std()), 1)
+        2.0
     """
 
-    def noise(g: Array, count: Array, leaf_id: Array, eta: Any, gamma: Any) -> Array:
-        seed = 0 if key is None else key
-        base = (
-            jax.random.key(seed)
-            if jnp.issubdtype(jax.typeof(seed).dtype, jnp.signedinteger)
-            else seed
-        )
-        own = jax.random.fold_in(jax.random.fold_in(base, count), leaf_id)
+    def noise(g: Array, count: Array, key: Array, eta: Any, gamma: Any) -> Array:
         deviation = jnp.sqrt(eta / (count.astype(g.real.dtype) + 1) ** gamma)
-        return g + deviation * jax.random.normal(own, g.shape, g.dtype)
+        return g + deviation * jax.random.normal(key, g.shape, g.dtype)
 
-    return Rule(noise, {}, {"eta": eta, "gamma": gamma}, by_axis=True)
+    seed = RandomKey(0 if key is None else key)
+    return leafwise(noise, makes_step=False, key=seed, eta=eta, gamma=gamma)
 
 
 @piece
-def centralize() -> Stage:
-    """Subtracts the mean over all axes but the first, at rank 2 and up (Yong et al., 2020)."""
+def centralize() -> GradientTransformation:
+    """Subtracts the mean over all axes but the first, at rank 2 and up (Yong et al., 2020).
+
+    Examples:
+        >>> gradtx.centralize().update(jnp.array([[1.0, 3.0]]), None)[0].tolist()
+        [[-1.0, 1.0]]
+    """
 
     def rule(g: Array) -> Array:
         return g - g.mean(range(1, g.ndim), keepdims=True) if g.ndim > 1 else g
 
-    return Rule(rule, by_axis=True)
+    return leafwise(rule, makes_step=False)

@@ -5,23 +5,26 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.checks import Bound, Limit, is_concrete
-from gradtx.core.norms import global_norm
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule
-from gradtx.core.stage import Context, Stage, State, one_tree
+from gradtx.arguments.checks import Bound, Limit, is_concrete
+from gradtx.core.declarations import Statistic
+from gradtx.core.pair import GradientTransformation, piece
 from gradtx.transforms.clipping import shrinkage
-from gradtx.transforms.rescale import times
+from gradtx.transforms.shorthand import per_element
 
 
 @piece
-def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> Stage:
-    """Changes the step so that every element lands in [lower, upper].
+def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> GradientTransformation:
+    """Shortens the step so that every parameter stays between two bounds. Chain it last.
 
-    >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.project_onto_box(lower=0.0))
-    >>> params = jnp.array([1.0, 5.0])
-    >>> tx.update(jnp.array([3.0, 3.0]), tx.init(params), params)[0]
-    Array([-1., -3.], dtype=float32)
+    Args:
+        lower: The least value that a parameter may take.
+        upper: The greatest.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.project_onto_box(lower=0.0))
+        >>> params = jnp.array([1.0, 5.0])
+        >>> tx.update(jnp.array([3.0, 3.0]), tx.init(params), params)[0].tolist()
+        [-1.0, -3.0]
     """
     if is_concrete(lower, upper) and lower > upper:  # type: ignore[operator]
         raise ValueError(f"lower={lower} exceeds upper={upper}.")
@@ -29,22 +32,23 @@ def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> Stage:
     def rule(u: Array, param: Array, lower: Any, upper: Any) -> Array:
         return jnp.clip(u, lower - param, upper - param)
 
-    return Rule(rule, {}, {"lower": lower, "upper": upper})
-
-
-class Ball(Stage):
-    def __init__(self, radius: Any) -> None:
-        super().__init__()
-        self.radius = radius
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        params = ctx.need_params(self)
-        landed = {path: params[path] + u for path, u in one_tree(updates, self).items()}
-        excess = 1 - shrinkage(global_norm(landed), ctx.value(self.radius))
-        return {path: u - times(landed[path], excess) for path, u in updates.items()}, {}
+    return per_element(rule, lower=lower, upper=upper)
 
 
 @piece
-def project_onto_ball(radius: Limit = 1.0) -> Stage:
-    """Changes the step so that the parameters, all together, land at a norm of at most `radius`."""
-    return Ball(radius)
+def project_onto_ball(radius: Limit = 1.0) -> GradientTransformation:
+    """Changes the step so that the norm of all parameters together stays bounded. Chain it last.
+
+    Args:
+        radius: The largest norm that the parameters may have after the step.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.project_onto_ball(2.0))
+        >>> float(tx.update(-7.0, tx.init(1.0), 1.0)[0])
+        1.0
+    """
+
+    def rule(u: Array, param: Array, size: Array, radius: Any) -> Array:
+        return u - (param + u) * (1 - shrinkage(size, radius))
+
+    return per_element(rule, size=Statistic("norm", lambda u, param: param + u), radius=radius)

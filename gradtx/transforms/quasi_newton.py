@@ -1,19 +1,33 @@
 """L-BFGS's estimate of the inverse Hessian, applied to the gradient."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from gradtx.core import buffers, placement
-from gradtx.core.checks import Count
-from gradtx.core.norms import dot, global_norm, quotient
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule
-from gradtx.core.stage import Context, Stage, State, Trait, next_step, one_tree
-from gradtx.core.trees import Leaves
-from gradtx.transforms.rescale import times
+from gradtx.core.context import next_step
+from gradtx.core.declarations import Buffer, Scalar
+from gradtx.core.pair import piece, stage_of
+from gradtx.core.runner import Runner
+from gradtx.core.stage import Stage, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.numerics import placement
+from gradtx.numerics.norms import quotient
+from gradtx.storage.codecs import Slot
+from gradtx.storage.leaves import hold
+from gradtx.transforms.shorthand import per_element
+from gradtx.trees import Leaves
+
+
+@jax.jit
+def times(x: Array, factor: Array) -> Array:
+    return x * factor.astype(placement.real(x.dtype))
+
+
+def dot(left: Leaves, right: Leaves, runner: Runner) -> Array:
+    """The real inner product of two trees."""
+    products = {path: (x.conj() * right[path]).real for path, x in left.items()}
+    return runner.measure("sum", products).astype(runner.scope.dtype)
 
 
 def _moved(g: Array, last: Array, param: Array) -> tuple[Array, Array]:
@@ -24,60 +38,66 @@ def _plus(x: Leaves, factor: Array, y: Leaves) -> Leaves:
     return {path: x[path] + times(y[path], factor) for path in x}
 
 
-class Memory(Stage):
+class Memory(WholeTreeStage):
     def __init__(self, size: int, scales: bool) -> None:
-        moved = Rule(_moved, {"last_param": 0.0})
-        turned = Rule(lambda g, last: (g - last, g), {"last_gradient": 0.0})
-        entries = ["moves", "turns", "curvatures"]
-        super().__init__(moved, turned, entries=entries, traits=Trait.OPAQUE | Trait.COSTLY)
+        last = Buffer(holds="other")
+        history = Buffer(lambda p: jnp.stack([placement.filled(p, 0.0, p.dtype)] * size), "other")
+        super().__init__(
+            stage_of(per_element(_moved, {"last_param": last})),
+            stage_of(per_element(lambda g, last: (g - last, g), {"last_gradient": last})),
+            buffers={"moves": history, "turns": history},
+            scalars={
+                "curvatures": Scalar({"inverses": np.zeros(size), "scale": 0.0, "calls": 0}, True)
+            },
+            traits=Trait.OPAQUE | Trait.COSTLY,
+        )
         self.size, self.scales = size, scales
 
-    def init(self, ctx: Context) -> State:
-        params = ctx.need_params(self)
-        state = super().init(ctx)
-        for name in ("moves", "turns"):
-            empty = {
-                path: jnp.stack([placement.filled(params[path], 0.0)] * self.size)
-                for path in ctx.leaves
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
+        if runner.complete:
+            raise ValueError("L-BFGS needs the whole gradient, so it cannot update layer by layer.")
+        updates, keys = (
+            jax.tree.map(placement.widen, updates),
+            [*map(runner.scope.key, self.buffers)],
+        )
+        moves, turns = (
+            {
+                path: jnp.asarray(slot.values)
+                for path, slot in runner.state.slots(key, False).items()
             }
-            state |= buffers.by_path(ctx, self.key(ctx, name), empty)
-        curvatures = {
-            "inverses": jnp.zeros(self.size, ctx.dtype),
-            "scale": ctx.scalar(0),
-            "calls": jnp.zeros((), jnp.int32),
-        }
-        return state | {self.key(ctx, "curvatures"): curvatures}
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        keys = [self.key(ctx, name) for name in ("moves", "turns", "curvatures")]
-        moves, turns, known = (jax.tree.map(jnp.asarray, state[key]) for key in keys)
-        move, changes = self.run(0, one_tree(updates, self), state, ctx)
-        turn, more = self.run(1, updates, state, ctx)
+            for key in keys
+        )
+        known, move, turn = (
+            runner.load("curvatures"),
+            runner.run(0, updates),
+            runner.run(1, updates),
+        )
 
         # A pair without positive curvature would make the estimate indefinite, so it gets weight 0.
-        curvature, length = ctx.scalar(dot(move, turn)), ctx.scalar(global_norm(turn))
+        curvature, length = dot(move, turn, runner), runner.measure("norm", turn)
         inverse, scale = quotient(1, curvature), quotient(quotient(curvature, length), length)
         usable = (known["calls"] > 0) & (scale > 0) & (inverse > 0) & jnp.isfinite(inverse * scale)
         slot = known["calls"] % self.size
-        moves, turns = (
-            old | {path: old[path].at[slot].set(jnp.where(usable, x, 0)) for path, x in new.items()}
-            for old, new in ((moves, move), (turns, turn))
-        )
+        for key, history, new in zip(keys, (moves, turns), (move, turn), strict=True):
+            for path, x in new.items():
+                row = hold(runner.go, jnp.where(usable, x, 0), history[path][slot])
+                history[path] = history[path].at[slot].set(row)
+            runner.state.save_slots(key, {path: Slot(x) for path, x in history.items()})
         inverses = known["inverses"].at[slot].set(jnp.where(usable, inverse, 0))
         scale = jnp.where(usable, scale, known["scale"])
-        first_scale = jnp.minimum(1, quotient(1, global_norm(updates)))
+        first_scale = jnp.minimum(1, quotient(1, runner.measure("norm", updates)))
 
         def pair(index: Array) -> tuple[Leaves, Leaves]:
             return {p: moves[p][index] for p in updates}, {p: turns[p][index] for p in updates}
 
         def newest_first(q: Leaves, index: Array) -> tuple[Leaves, Array]:
             s, y = pair(index)
-            alpha = inverses[index] * dot(s, q)
+            alpha = inverses[index] * dot(s, q, runner)
             return _plus(q, -alpha, y), alpha
 
         def oldest_first(r: Leaves, item: tuple[Array, Array]) -> tuple[Leaves, None]:
             s, y = pair(item[0])
-            return _plus(r, item[1] - inverses[item[0]] * dot(y, r), s), None
+            return _plus(r, item[1] - inverses[item[0]] * dot(y, r, runner), s), None
 
         order = (slot + 1 + jnp.arange(self.size)) % self.size
         q, alphas = lax.scan(newest_first, updates, order, reverse=True)
@@ -85,10 +105,11 @@ class Memory(Stage):
             q = {path: times(x, jnp.where(scale > 0, scale, first_scale)) for path, x in q.items()}
         result, _ = lax.scan(oldest_first, q, (order, alphas))
         known = {"inverses": inverses, "scale": scale, "calls": next_step(known["calls"])}
-        return result, changes | more | dict(zip(keys, (moves, turns, known), strict=True))
+        runner.store("curvatures", known)
+        return result
 
 
 @piece
-def scale_by_lbfgs(memory_size: Count = 10, scale_init_precond: bool = True) -> Stage:
+def scale_by_lbfgs(memory_size: int, scale_init_precond: bool) -> Stage:
     """The two-loop recursion (Nocedal, 1980) over the last `memory_size` steps."""
     return Memory(memory_size, scale_init_precond)

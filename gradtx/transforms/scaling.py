@@ -3,64 +3,86 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.core.checks import Finite, NonNegative, Positive, Schedule, checked, is_zero
+from gradtx.arguments.checks import Finite, NonNegative, Positive, Schedule, checked
 from gradtx.core.combinators import chain, identity, masked
-from gradtx.core.norms import norm, quotient, rms, stored_norm
+from gradtx.core.declarations import Hyperparameter, LayerIndex, Statistic
 from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.core.rules import Rule
-from gradtx.core.selectors import Selector
-from gradtx.core.stage import Stage, Trait
-
-
-def _may_be_negative(factor: Any) -> bool:
-    with jax.ensure_compile_time_eval():
-        values = [factor(jnp.int32(t)) for t in (0, 1, 1000)] if callable(factor) else [factor]
-        return any(isinstance(value, jax.core.Tracer) or value < 0 for value in values)
+from gradtx.core.pieces import leafwise
+from gradtx.numerics.norms import quotient
+from gradtx.selectors import Selector
+from gradtx.transforms.shorthand import join_per_element, per_element
 
 
 @piece
-def scale(step_size: Finite) -> Stage:
-    """Multiplies by `step_size`. A negative one makes a step, as a learning rate does."""
-    traits = Trait.DESCENDS if _may_be_negative(step_size) else Trait.NONE
-    return Rule(lambda g, multiplier: multiplier * g, {}, {"multiplier": step_size}, traits=traits)
+def scale(step_size: Finite) -> GradientTransformation:
+    """Multiplies the update by a number.
+
+    Args:
+        step_size: The number, or a schedule. A negative one makes a step, as a learning rate does.
+
+    Examples:
+        >>> float(gradtx.scale(-0.5).update(3.0, None)[0])
+        -1.5
+    """
+    return per_element(lambda g, factor: factor * g, factor=Hyperparameter(step_size, "multiplier"))
 
 
 @piece
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
-    """Multiplies by `step_size_fn(step)`."""
+    """Multiplies the update by a number that changes with the step. It is `scale` by Optax's name.
+
+    Args:
+        step_size_fn: A function from the step count to the number.
+
+    Examples:
+        >>> tx = gradtx.scale_by_schedule(lambda step: 1 / (step + 2))
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        1.5
+    """
     return scale(step_size_fn)
 
 
 @piece
 def scale_by_learning_rate(
     learning_rate: NonNegative | None = None, *, flip_sign: bool = True
-) -> Any:
-    """Multiplies by -learning_rate: a direction uphill becomes a step downhill.
+) -> GradientTransformation:
+    """Turns a direction uphill into a step downhill. It ends almost every optimizer.
 
-    With `None` it does nothing, as in Optax.
+        u = -learning_rate · g
+
+    Args:
+        learning_rate: A number or a schedule, which `metrics` reports. `None` does nothing.
+        flip_sign: False leaves out the minus sign, for a later stage to apply.
+
+    Examples:
+        >>> tx = gradtx.scale_by_learning_rate(0.5)
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        -1.5
     """
     if learning_rate is None:
         return identity()
-    return Rule(
-        lambda g, learning_rate: (-learning_rate if flip_sign else learning_rate) * g,
-        {},
-        {"learning_rate": learning_rate},
-        traits=Trait.DESCENDS if flip_sign else Trait.NONE,
-    )
+
+    def rule(g: Array, learning_rate: Any) -> Any:
+        return (-learning_rate if flip_sign else learning_rate) * g
+
+    return leafwise(rule, elementwise=True, makes_step=flip_sign, learning_rate=learning_rate)
 
 
 @composition
 def scale_by_path(multipliers: Mapping[Any, Any]) -> GradientTransformation:
-    """Multiplies the leaves that each selector picks by its factor. Overlaps multiply.
+    """Gives parts of a model learning rates of their own. Chain it after an optimizer.
 
-    After an optimizer, it gives each leaf a learning rate of its own:
+    Args:
+        multipliers: A dict from a selector to a number or a schedule. Where selectors overlap,
+            their factors multiply.
 
-    >>> layerwise = {f"layers/{i}": 0.8 ** (3 - i) for i in range(4)}
-    >>> tx = gradtx.chain(gradtx.adamw(1e-3), gradtx.scale_by_path(layerwise))
+    Examples:
+        >>> layerwise = {f"layers/{i}": 0.8 ** (3 - i) for i in range(4)}
+        >>> tx = gradtx.chain(gradtx.adamw(1e-3), gradtx.scale_by_path(layerwise))
     """
     return chain(
         *(
@@ -71,73 +93,115 @@ def scale_by_path(multipliers: Mapping[Any, Any]) -> GradientTransformation:
 
 
 @piece
-def set_to_zero() -> Stage:
-    """Makes every update 0."""
-    return Rule(lambda g: jnp.zeros_like(g))
+def scale_by_layer(multipliers: Any, where: Selector) -> GradientTransformation:
+    """Gives each layer of a scanned stack a learning rate of its own. Chain it after an optimizer.
 
+    Args:
+        multipliers: One number for each layer.
+        where: A selector of the parameters whose axis 0 runs over the layers.
 
-@piece
-def add_decayed_weights(weight_decay: NonNegative = 0.0, mask: Selector = None) -> Any:
-    """Adds weight_decay · p on the leaves that `mask` selects.
-
-    First in a chain it is L2 regularization. After the adaptive scaling, and before the learning
-    rate, it is decoupled weight decay (Loshchilov and Hutter, 2019).
+    Examples:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.scale_by_layer([0.25, 0.5, 1.0], "layers"))
+        >>> grads = {"layers": jnp.ones((3, 1))}
+        >>> tx.update(grads, tx.init(grads))[0]["layers"].tolist()
+        [[-0.25], [-0.5], [-1.0]]
     """
-    if mask is not None and mask is not True:
-        return masked(add_decayed_weights(weight_decay), mask)
-    if is_zero(weight_decay):
-        return identity()
+    if np.ndim(multipliers) != 1:
+        raise ValueError(f"multipliers needs one number for each layer, but got {multipliers!r}.")
+    factors = [checked("A layer's multiplier", NonNegative, factor) for factor in multipliers]
 
-    def rule(g: Array, param: Array, weight_decay: Any) -> Any:
-        return g + weight_decay * param
+    def rule(u: Array, layer: Array) -> Array:
+        return u * jnp.asarray(factors, u.dtype)[layer]
 
-    return Rule(rule, {}, {"weight_decay": weight_decay}, traits=Trait.DECAYS)
+    return masked(per_element(rule, layer=LayerIndex(len(factors))), where)
 
 
 @piece
-def scale_by_sign() -> Stage:
-    """Keeps only the sign of each element."""
-    return Rule(lambda g: jnp.sign(g))
+def set_to_zero() -> GradientTransformation:
+    """Makes every update 0. In a `partition` it holds a group still; `freeze` also saves memory.
+
+    Examples:
+        >>> float(gradtx.set_to_zero().update(3.0, None)[0])
+        0.0
+    """
+    return per_element(lambda g: jnp.zeros_like(g))
+
+
+@piece
+def scale_by_sign() -> GradientTransformation:
+    """Keeps only the sign of each element.
+
+    Examples:
+        >>> gradtx.scale_by_sign().update(jnp.array([3.0, -0.1]), None)[0].tolist()
+        [1.0, -1.0]
+    """
+    return per_element(lambda g: jnp.sign(g))
 
 
 @piece
 def scale_by_trust_ratio(
     min_norm: NonNegative = 0.0, trust_coefficient: Positive = 1.0, eps: NonNegative = 0.0
-) -> Stage:
-    """Scales each leaf's update u by trust_coefficient · ‖p‖ / (‖u‖ + eps) (You et al., 2017).
+) -> GradientTransformation:
+    """Sizes each leaf's update by its weights, as LARS and LAMB do (You et al., 2017).
 
-    Norms count as at least `min_norm`. If either is 0, the update passes unchanged.
+        u = g · trust_coefficient · ‖p‖ / (‖g‖ + eps)
+
+    If either norm is 0, the update passes unchanged.
+
+    Args:
+        min_norm: Smaller norms count as this.
+        trust_coefficient: The norm of the result, as a share of the weights' norm.
+
+    Examples:
+        >>> tx = gradtx.scale_by_trust_ratio()
+        >>> float(tx.update(-0.5, tx.init(4.0), 4.0)[0])
+        -4.0
     """
 
-    def rule(
-        u: Array, twin: Array, param: Array, min_norm: Any, coefficient: Any, eps: Any
-    ) -> Array:
-        weight, step = jnp.maximum(stored_norm(param), min_norm), jnp.maximum(norm(twin), min_norm)
-        ratio = quotient(coefficient * weight, step + eps)
-        return u * jnp.where((weight == 0) | (step == 0), 1, ratio)
+    def rule(u: Array, weight: Array, size: Array, least: Any, share: Any, eps: Any) -> Array:
+        weight, size = jnp.maximum(weight, least), jnp.maximum(size, least)
+        return u * jnp.where((weight == 0) | (size == 0), 1, quotient(share * weight, size + eps))
 
-    values = {"min_norm": min_norm, "coefficient": trust_coefficient, "eps": eps}
-    return Rule(rule, {}, values, traits=Trait.SHAPED)
+    norms = {"weight": Statistic("norm", "param", "leaf"), "size": Statistic("norm", over="leaf")}
+    return per_element(rule, **norms, least=min_norm, share=trust_coefficient, eps=eps)
 
 
 @piece
-def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> Stage:
-    """Scales each leaf's update by the root mean square of its parameter, at least `min_scale`."""
+def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransformation:
+    """Multiplies each leaf's update by the root mean square of its weights, as Adafactor does.
 
-    def rule(u: Array, param: Array, min_scale: Any) -> Array:
-        return u * jnp.maximum(rms(param, stored_norm), min_scale)
+    Args:
+        min_scale: The least factor, so that weights at zero can move.
 
-    return Rule(rule, {}, {"min_scale": min_scale}, traits=Trait.SHAPED)
+    Examples:
+        >>> tx = gradtx.scale_by_param_block_rms()
+        >>> float(tx.update(0.5, tx.init(4.0), 4.0)[0])
+        2.0
+    """
+
+    def rule(u: Array, size: Array, least: Any) -> Array:
+        return u * jnp.maximum(size, least)
+
+    return per_element(rule, size=Statistic("rms", "param", "leaf"), least=min_scale)
 
 
 @piece
-def graft() -> Stage:
-    """Joins two branches: the direction of `direction` with the norm of `size`, leaf by leaf.
+def graft() -> GradientTransformation:
+    """Lends a tuned optimizer's step sizes to another optimizer (Agarwal et al., 2020).
 
-    From Agarwal et al. (2020). It lends a tuned optimizer's step sizes to another optimizer.
+    It joins the branches `direction` and `size`, leaf by leaf:
+
+        u = direction · ‖size‖ / ‖direction‖
+
+    Examples:
+        >>> branches = gradtx.fork(direction=gradtx.scale_by_sign(), size=gradtx.identity())
+        >>> tx = gradtx.chain(branches, gradtx.graft())
+        >>> tx.update(jnp.array([1.0, -7.0]), None)[0].round(4).tolist()
+        [5.0, -5.0]
     """
 
-    def rule(direction: Array, size: Array) -> Array:
-        return direction * quotient(norm(size), norm(direction))
+    def rule(direction: Array, size: Array, have: Array, want: Array) -> Array:
+        return direction * quotient(want, have)
 
-    return Rule(rule, traits=Trait.SHAPED, joins=True)
+    have, want = (Statistic("norm", branch, "leaf") for branch in ("direction", "size"))
+    return join_per_element(rule, have=have, want=want)

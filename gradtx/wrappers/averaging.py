@@ -1,52 +1,112 @@
-"""Optimizers that keep a second copy of the parameters, and the way to read it."""
+"""Optimizers that keep a second copy of the parameters.
+
+Each copy is set from the parameter at its first step, since weights are often loaded after `init`.
+"""
 
 from typing import Annotated, Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.core import layouts, placement, rounding, trees
-from gradtx.core.checks import Count, Decay, Fraction, NonNegative, Range
-from gradtx.core.combinators import Chain
-from gradtx.core.norms import quotient
-from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.rules import Clock, Copy, Rule, counter
-from gradtx.core.stage import Stage, State
-from gradtx.core.trees import PyTree
-from gradtx.transforms.moments import Pair, bias_clock
+from gradtx.arguments.checks import Count, Decay, Fraction, NonNegative, Range
+from gradtx.core.combinators import chain
+from gradtx.core.context import next_step
+from gradtx.core.declarations import Buffer, Recomputed, Scalar
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.numerics import xla
+from gradtx.numerics.norms import quotient
+from gradtx.transforms.corrections import correction
+from gradtx.transforms.moments import Pair
+from gradtx.transforms.shorthand import per_element
 
 Weight = Annotated[Any, Range("a number in (0, 1]", lambda x: 0 < x <= 1, scheduled=False)]
+_COPY = Buffer(holds="parameters")
+
+
+def _dither(step: Array) -> Array:
+    """Numbers that fill (-1/2, 1/2) evenly, step after step: multiples of the golden ratio."""
+    return (
+        (step.astype(jnp.uint32) * np.uint32(0x9E3779B1) >> 16).astype(float) + 0.5
+    ) / 2**16 - 0.5
+
+
+def _add_without_bias(x: Array, change: Array, dither: Array) -> Array:
+    """x + change, rounded up or down so that changes below the last bit of x still add up."""
+    if jnp.iscomplexobj(x):
+        parts = (_add_without_bias(f(x), f(change), dither) for f in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    size = jnp.abs(jax.lax.stop_gradient(x))
+    gap = size - jnp.nextafter(size, 0)
+    return x + (change + dither * gap)
 
 
 @piece
-def average_params(tx: GradientTransformation, decay: Decay = 0.999) -> Stage:
-    """Keeps a bias-corrected moving average of the parameters, for `eval_params`."""
+def average_params(tx: GradientTransformation, decay: Decay = 0.999) -> GradientTransformation:
+    """Keeps a moving average of the parameters, which often evaluates better than the last ones.
 
-    def rule(u: Array, mean: Array, param: Array, decay: Any, now: Array) -> Pair:
-        return u, mean + (1 - decay) * now * (param + u - mean)
+    Training is not changed. `eval_params` returns the average, which is bias-corrected.
 
-    clock = bias_clock("average_correction")
-    track = Rule(rule, {"average": Copy.OF_PARAM}, {"decay": decay}, clock=clock)
-    return Chain(stage_of(tx), track)
+    Examples:
+        >>> tx = gradtx.average_params(gradtx.sgd(1.0), 0.5)
+        >>> updates, state = tx.update(1.0, tx.init(3.0), 3.0)
+        >>> round(float(gradtx.eval_params(state, 3.0 + updates)), 5)
+        2.0
+    """
+
+    def prepare(log_product: Array, _: Array, decay: Any) -> Any:
+        values, new = correction(log_product, decay)
+        return {"share": (1 - decay) * values["now"], "is_first": log_product == 0}, new, 1.0
+
+    def rule(
+        u: Array, mean: Array, param: Array, share: Array, is_first: Array, dither: Array
+    ) -> Pair:
+        mean = jnp.where(is_first, param, mean)
+        return u, _add_without_bias(mean, share * (param - mean + u), dither)
+
+    scalars = {"average_correction": 0.0, "average": Scalar(evaluate=3)}
+    values = {"decay": decay, "dither": _dither}
+    return chain(
+        tx, per_element(rule, {"average": _COPY}, scalars=scalars, prepare=prepare, **values)
+    )
 
 
 @piece
 def lookahead(
     fast_optimizer: GradientTransformation, sync_period: Count, slow_step_size: Fraction
-) -> Stage:
-    """Lookahead (Zhang et al., 2019), on ordinary parameters. `eval_params` gives the slow ones.
+) -> GradientTransformation:
+    """Lookahead (Zhang et al., 2019): a few steps forward, and then part of the way back.
 
-    Every `sync_period` steps the slow weights move part of the way to the fast ones, which then
-    start again from there.
+    The parameters that you train are the fast weights. `eval_params` returns the slow ones.
+
+    Args:
+        fast_optimizer: The optimizer that moves the fast weights.
+        sync_period: The number of steps between two moves of the slow weights.
+        slow_step_size: The share of the way to the fast weights that the slow ones then move. The
+            fast ones start again from there.
+
+    Examples:
+        >>> tx = gradtx.lookahead(gradtx.sgd(1.0), sync_period=2, slow_step_size=0.5)
+        >>> float(gradtx.minimize(lambda x: x, 0.0, tx, steps=2).params)
+        -1.0
     """
 
-    def rule(u: Array, slow: Array, param: Array, twin: Array, size: Any, syncs: Array) -> Pair:
-        slow = placement.settled(jnp.where(syncs, slow + size * (param + twin - slow), slow))
+    def prepare(count: Array, _: Array) -> Any:
+        opens, syncs = (count % sync_period == phase for phase in (0, sync_period - 1))
+        return {"opens": opens, "syncs": syncs}, next_step(count), jnp.where(syncs, 0.0, 1.0)
+
+    def rule(
+        u: Array, slow: Array, param: Array, again: Array, size: Any, opens: Array, syncs: Array
+    ) -> Pair:
+        slow = jnp.where(opens, param, slow)
+        slow = xla.stored(jnp.where(syncs, slow + size * (param + again - slow), slow))
         return jnp.where(syncs, slow - param, u), slow
 
-    clock = counter("slow", lambda count, **_: {"syncs": count % sync_period == sync_period - 1})
-    pull = Rule(rule, {"slow": Copy.OF_PARAM}, {"size": slow_step_size}, clock=clock)
-    return Chain(stage_of(fast_optimizer), pull)
+    scalars = {"slow_count": 0, "slow": Scalar(evaluate=2)}
+    values = {"size": slow_step_size, "again": Recomputed()}
+    pull = per_element(rule, {"slow": _COPY}, scalars=scalars, prepare=prepare, **values)
+    return chain(fast_optimizer, pull)
 
 
 @piece
@@ -55,59 +115,39 @@ def schedule_free(
     learning_rate: NonNegative,
     b1: Weight = 0.9,
     weight_lr_power: NonNegative = 2.0,
-) -> Stage:
-    """Schedule-free training (Defazio et al., 2024): averaging in place of a decaying rate.
+) -> GradientTransformation:
+    """Trains with no decay of the learning rate, and so with no fixed end (Defazio et al., 2024).
 
-    The base optimizer, which should have no momentum, moves z. x is a weighted mean of every z so
-    far, and the parameters are y = b1 · x + (1 - b1) · z. Evaluate x, from `eval_params`.
+    The base optimizer moves z. x is a weighted mean of every z so far, and it is the one to
+    evaluate: `eval_params` returns it. The parameters that you train are
 
-    >>> rate = gradtx.warmup_constant_schedule(0.0, 2.5e-3, 100)
-    >>> tx = gradtx.schedule_free(gradtx.rmsprop(rate, 0.999, bias_correction=True), rate)
+        y = b1 · x + (1 - b1) · z
+
+    Args:
+        base_optimizer: An optimizer with no momentum, with its learning rate.
+        learning_rate: That same learning rate: a number, or a warmup.
+        b1: The share of x in y. It does the work of momentum.
+        weight_lr_power: In the mean, each z is weighted by the largest learning rate so far to this
+            power, so that the warmup counts for little.
+
+    Examples:
+        >>> rate = gradtx.warmup_constant_schedule(0.0, 2.5e-3, 100)
+        >>> tx = gradtx.schedule_free(gradtx.rmsprop(rate, 0.999, bias_correction=True), rate)
     """
 
-    def tick(old: dict[str, Array], rate: Any, power: Any, b1: Any) -> Any:
+    def prepare(old: dict[str, Array], _: Array, rate: Any, power: Any, b1: Any) -> Any:
         peak = jnp.maximum(old["peak_rate"], rate)
         total = old["weight_sum"] + peak**power
+        values = {"c": quotient(peak**power, total), "is_first": old["weight_sum"] == 0}
         new = {"peak_rate": peak, "weight_sum": total, "b1": b1}
-        return new, {"c": quotient(peak**power, total)}
+        return values, new, jnp.where(total == 0, 0.0, 1 - 1 / b1)
 
-    def rule(u: Array, z: Array, param: Array, b1: Any, c: Array) -> Pair:
-        z = z + u
+    def rule(u: Array, z: Array, param: Array, b1: Any, c: Array, is_first: Array) -> Pair:
+        z = jnp.where(is_first, param, z) + u
         return c * (z - param) + (1 - c) * (1 - b1) * u, z
 
-    def initial(ctx: Any) -> dict[str, Array]:
-        return {"peak_rate": ctx.scalar(0), "weight_sum": ctx.scalar(0), "b1": ctx.scalar(b1)}
-
-    # Optax weights each step by the rate of the next.
-    rate = (lambda step: learning_rate(step + 1)) if callable(learning_rate) else learning_rate
-    values = {"rate": rate, "power": weight_lr_power, "b1": b1}
-    clock = Clock("iterate_weights", initial, tick)
-    blend = Rule(rule, {"iterate": Copy.OF_PARAM}, values, clock=clock)
-    return Chain(stage_of(base_optimizer), blend)
-
-
-def eval_params(state: State, params: PyTree) -> PyTree:
-    """The parameters to evaluate, under `average_params`, `lookahead` or `schedule_free`.
-
-    Leaves that none of them covers come back as they are. If several do, the first in that list
-    decides.
-
-    >>> tx = gradtx.average_params(gradtx.sgd(1.0), 0.5)
-    >>> updates, state = tx.update(1.0, tx.init(3.0), 3.0)
-    >>> round(float(gradtx.eval_params(state, 3.0 + updates)), 5)
-    2.0
-    """
-    leaves = trees.flatten(params)
-    chosen: trees.Leaves = {}
-    for kind in ("iterate", "slow", "average"):
-        for key in (key for key in state if key.rpartition("/")[2] == kind):
-            values = layouts.expand(state, key, leaves)
-            if kind == "iterate":
-                b1 = trees.present(state[f"{key}_weights"])["b1"]
-                masters = trees.present(state["master"])
-                for path, z in values.items():
-                    y = leaves[path]
-                    y = rounding.exact_value(y, masters[path]) if path in masters else y
-                    values[path] = z + (y - z) / b1
-            chosen |= {path: placement.conform(x, leaves[path]) for path, x in values.items()}
-    return trees.replace(params, chosen)
+    weights = {"peak_rate": 0.0, "weight_sum": 0.0, "b1": b1}
+    scalars = {"iterate_weights": weights, "iterate": Scalar(evaluate=1)}
+    values = {"rate": learning_rate, "power": weight_lr_power, "b1": b1}
+    blend = per_element(rule, {"iterate": _COPY}, scalars=scalars, prepare=prepare, **values)
+    return chain(base_optimizer, blend)

@@ -4,35 +4,44 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.norms import rms, square
+from gradtx.core.declarations import Statistic
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.rules import join
 from gradtx.core.stage import Trait
+from gradtx.transforms.shorthand import join_per_element
+
+WRAPPED = "cautious"  # the branch of the wrapped transformation, and so the prefix of its keys
 
 
 @piece
 def cautious(tx: GradientTransformation) -> GradientTransformation:
-    """Cautious updates (Liang et al., 2024): drops the elements that would go uphill.
+    """Drops the elements of an update that would go uphill (Liang et al., 2024).
 
-    The rest of each leaf grows by 1 / (the share that is kept). To leave weight decay out of it,
-    as the paper does, wrap only the direction:
+    The rest of each leaf grows by 1 / (the share that is kept).
 
-    >>> tx = gradtx.chain(
-    ...     gradtx.cautious(gradtx.scale_by_adam()),
-    ...     gradtx.add_decayed_weights(0.1),
-    ...     gradtx.scale_by_learning_rate(1e-3),
-    ... )
+    Args:
+        tx: An optimizer. To leave weight decay out of it, as the paper does, wrap only the
+            direction, as below.
+
+    Examples:
+        >>> tx = gradtx.chain(
+        ...     gradtx.cautious(gradtx.scale_by_adam()),
+        ...     gradtx.add_decayed_weights(0.1),
+        ...     gradtx.scale_by_learning_rate(1e-3),
+        ... )
     """
     traits = stage_of(tx).traits
-    if Trait.OPAQUE in traits and Trait.DESCENDS not in traits:
-        raise ValueError(f"cautious cannot tell whether {tx} returns a direction or a step.")
-    downhill = -1 if Trait.DESCENDS in traits else 1
+    if Trait.MAY_STEP in traits and Trait.STEPS not in traits:
+        raise ValueError(
+            f"cautious cannot tell whether {tx} returns a direction or a step. Use gradtx's own "
+            "scale_by_learning_rate, and give a rule of your own makes_step=True or False."
+        )
+    downhill = -1 if Trait.STEPS in traits else 1
 
     def agreement(u: Array, g: Array) -> Array:
         return (downhill * (u * jnp.sign(g).conj()).real > 0).astype(g.real.dtype)
 
-    def where_they_agree(cautious: Array, g: Array, *, twin: Array) -> Array:
-        share = square(rms(agreement(twin, g)))
-        return cautious * agreement(cautious, g) * (1 / jnp.maximum(share, 1e-3))
+    def where_they_agree(cautious: Array, g: Array, size: Array) -> Array:
+        return cautious * agreement(cautious, g) * (1 / jnp.maximum(size**2, 1e-3))
 
-    return chain(fork(cautious=tx, g=identity()), join(where_they_agree))
+    kept = join_per_element(where_they_agree, size=Statistic("rms", agreement, "leaf"))
+    return chain(fork(cautious=tx, g=identity()), kept)

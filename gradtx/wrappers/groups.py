@@ -3,31 +3,74 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradtx.core import selectors, trees
-from gradtx.core.checks import Steps
+import jax.numpy as jnp
+
+from gradtx import selectors, trees
+from gradtx.arguments.checks import Steps
 from gradtx.core.combinators import identity
+from gradtx.core.context import next_step
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.selectors import Selector
-from gradtx.core.stage import Context, Marker, Stage, State, Trait, Tree, next_step, one_tree
+from gradtx.core.plan import Plan, Value, one_tree
+from gradtx.core.runner import Runner
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.selectors import Selector, Tree
+from gradtx.storage.leaves import both, hold, zero_unless
+from gradtx.trees import Leaves
 
 
-class Partition(Stage):
-    def __init__(
-        self, groups: Mapping[Any, Any], labels: Any, where: Any, *, may_be_empty: bool = False
-    ) -> None:
-        stages = [stage_of(tx) for tx in groups.values()]
-        # A group that may hold a step back needs a step count of its own.
-        self.clocks = {
-            index: f"{name}/step"
-            for index, name in enumerate(groups)
-            if Trait.GATES in stages[index].traits
-        }
-        super().__init__(*stages, entries=self.clocks.values(), prefixes=[f"{n}/" for n in groups])
+class OwnClock(WholeTreeStage):
+    """A group that may hold a step back. It counts its own steps, and the others go on."""
+
+    def __init__(self, inner: Stage) -> None:
+        super().__init__(inner, entries=["step"])
         self.traits &= ~Trait.GATES
-        self.groups, self.labels, self.where = list(groups), labels, where
-        self.may_be_empty = may_be_empty
 
-    def _assign(self, tree: Tree) -> dict[Any, set[str]]:
+    def enter(self, index: int, scope: Scope) -> Scope:
+        return scope.replace(clock=scope.above.key("step"))
+
+    def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
+        return {scope.key("step"): jnp.zeros((), jnp.int32)}
+
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
+        result, key = runner.run(0, updates), runner.scope.key("step")
+        step, taken, runner.taken = runner.state.load(key), runner.taken, None
+        runner.state.save(key, hold(both(runner.go, taken), next_step(step), step))
+        for path in (path for name in result for path in runner.scope.leaves[name].members):
+            runner.live[path] = both(runner.live.get(path), taken)
+        return result
+
+
+class Groups(Stage):
+    """Gives each leaf to one of its children."""
+
+    def __init__(self, groups: Mapping[Any, Any]) -> None:
+        stages = (
+            OwnClock(x) if Trait.GATES in x.traits else x for x in map(stage_of, groups.values())
+        )
+        super().__init__(*stages, prefixes=[f"{name}/" for name in groups])
+        self.groups = list(groups)
+
+    def members(self, tree: Tree) -> Mapping[Any, set[str]]:
+        raise NotImplementedError
+
+    def enter(self, index: int, scope: Scope) -> Scope:
+        members = scope.tree.once(self, lambda: self.members(scope.tree))
+        return scope.only(members[self.groups[index]])
+
+    def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
+        result = value = one_tree(value, self)
+        for group in map(scope.child, range(len(self.children))):
+            result = plan.add("merge", group, (one_tree(group.plan(plan, value), self), result))
+        return result
+
+
+class Partition(Groups):
+    def __init__(self, groups: Mapping[Any, Any], labels: Any, where: Any) -> None:
+        super().__init__(groups)
+        self.labels, self.where = labels, where
+
+    def members(self, tree: Tree) -> Mapping[Any, set[str]]:
         if self.where is None:
             labels = selectors.spread(self.labels, tree.value, tree.leaves)
         else:
@@ -41,36 +84,7 @@ class Partition(Stage):
                 found = "is in no group" if label is None else f"has the label {label!r}"
                 raise ValueError(f"Parameter {path!r} {found}. The groups are {self.groups}.")
             members[label].add(path)
-        for name, paths in members.items():
-            if labels and not paths and not self.may_be_empty:
-                raise ValueError(
-                    f"Group {name!r} gets no parameter. "
-                    f"Nearest paths: {trees.nearest(str(name), labels)}."
-                )
         return members
-
-    def narrow(self, index: int, ctx: Context) -> Context:
-        members = ctx.tree.once(self, lambda: self._assign(ctx.tree))
-        return ctx.only(members[self.groups[index]])
-
-    def init(self, ctx: Context) -> State:
-        clocks = {self.key(ctx, name): ctx.step.copy() for name in self.clocks.values()}
-        return super().init(ctx) | clocks
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        result, changes = dict(one_tree(updates, self)), {}
-        for index, child in enumerate(self.children):
-            its_ctx = self.context(index, ctx)
-            if index in self.clocks:
-                clock = self.key(ctx, self.clocks[index])
-                its_ctx = its_ctx.replace(clock=clock, step=state[clock])
-                changes[clock] = next_step(state[clock])
-            own, more = child.update(
-                {path: updates[path] for path in its_ctx.leaves}, state, its_ctx
-            )
-            result |= one_tree(own, self)
-            changes |= more
-        return result, changes
 
 
 @piece
@@ -80,17 +94,20 @@ def partition(
     *,
     where: Mapping[Any, Selector] | None = None,
 ) -> Stage:
-    """Gives each group of parameters a transformation of its own.
+    """Gives each group of parameters an optimizer of its own.
 
     Args:
-        transforms: A transformation for each group's name.
+        transforms: A dict from each group's name to its transformation. A group may be empty.
         param_labels: As in Optax: a tree of group names, or a function that returns one.
-        where: Instead, a selector for each group. The first match wins. One group may be left
-            out, and gets the rest.
+        where: In place of labels, a dict from a group's name to a selector. The first match wins.
+            One group may be left out, and gets the rest.
 
-    >>> tx = gradtx.partition(
-    ...     {"head": gradtx.adam(1e-3), "body": gradtx.sgd(1e-4)}, where={"head": "head/*"}
-    ... )
+    Examples:
+        >>> groups = {"head": gradtx.sgd(1.0), "body": gradtx.sgd(0.25)}
+        >>> tx = gradtx.partition(groups, where={"head": "classifier"})
+        >>> grads = {"classifier": 1.0, "encoder": 1.0}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'classifier': -1.0, 'encoder': -0.25}
     """
     if (param_labels is None) == (where is None):
         raise ValueError("partition needs either param_labels or where=, and not both.")
@@ -99,31 +116,50 @@ def partition(
             raise ValueError(f"where names {unknown}, but the groups are {list(transforms)}.")
         if len(rest := [name for name in transforms if name not in where]) > 1:
             raise ValueError(f"Only one group can get the rest, but {rest} have no selector.")
-    return Partition(transforms, param_labels, where and dict(where))
+    return Partition(transforms, param_labels, where)
 
 
-class Freeze(Marker):
+class Freeze(Stage):
     def __init__(self, inner: Stage, where: Selector, until: int | None) -> None:
         super().__init__(inner)
         self.where, self.until = where, until
 
-    def frozen(self, ctx: Context) -> Mapping[str, int | None]:
-        return dict.fromkeys(ctx.tree.select(self.where) & ctx.leaves.keys(), self.until)
+    def mark(self, scope: Scope, leaves: Any) -> Any:
+        chosen = [path for path in scope.tree.select(self.where) if path in scope.leaves]
+        if self.until is None:
+            return dict.fromkeys(chosen)
+        return {
+            path: {"start": max(self.until, leaves[path].start)}
+            for path in chosen
+            if path in leaves
+        }
+
+    def receive(self, gradients: Mapping[str, Any], ctx: Runner) -> Leaves:
+        starts = {p: x.start for p, x in ctx.scope.leaves.items() if x.start and p in gradients}
+        has_started = {
+            start: ctx.state.load("step") >= start for start in sorted({*starts.values()})
+        }
+        late = {path: has_started[start] for path, start in starts.items() if path not in ctx.live}
+        ctx.live |= late
+        return {path: zero_unless(live, gradients[path]) for path, live in late.items()}
 
 
 @piece
 def freeze(tx: Any, where: Selector = None, until: Steps | None = None) -> Stage:
-    """Leaves the selected parameters unchanged: no update, no decay, no buffers, in no norm.
+    """Leaves some parameters unchanged. They get no update, no decay and no buffers.
 
-    That holds for the whole composition, wherever in it `freeze` stands. Optax's form, a
-    `freeze(mask)` as one stage of a chain, works too.
+    They are in no norm either. That holds for the whole composition, wherever `freeze` stands in
+    it. Optax's form, a `freeze(mask)` as one stage of a chain, works too.
 
-    With `until`, they start to train at that step, with fresh moments and a bias correction of
-    their own. Their buffers then exist from the start.
+    Args:
+        where: The parameters to freeze: a glob, or any other selector.
+        until: The step at which they start to train, with fresh moments and a bias correction of
+            their own. Their buffers then exist from the start.
 
-    >>> params = {"body": jnp.ones(2), "head": jnp.ones(2)}
-    >>> gradtx.freeze(gradtx.adamw(1e-3), "body").init(params)["m/momentum"]
-    {'body': None, 'head': Array([0., 0.], dtype=float32)}
+    Examples:
+        >>> params = {"body": jnp.ones(2), "head": jnp.ones(2)}
+        >>> gradtx.freeze(gradtx.adamw(1e-3), "body").init(params)["m/momentum"]
+        {'body': None, 'head': Array([0., 0.], dtype=float32)}
     """
     if where is None:
         if hasattr(tx, "init") and hasattr(tx, "update"):

@@ -1,84 +1,139 @@
-"""Keeping non-finite gradients away from the parameters and the state."""
+"""Keeping a bad gradient from reaching the parameters and the state."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.core import gates
-from gradtx.core.checks import Count, Divisor, Range
-from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.stage import Context, Stage, State, Trait, next_step, one_tree
-from gradtx.transforms.rescale import times
+from gradtx.arguments.checks import Count, Divisor, Positive, Range
+from gradtx.core.context import next_step
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.runner import Runner
+from gradtx.core.wrapper import Wrapper
+from gradtx.numerics import placement
+from gradtx.numerics.norms import norm
+from gradtx.storage.leaves import hold
+from gradtx.transforms.quasi_newton import times
+from gradtx.trees import Leaves
 
 Ratio = Annotated[
     float, Range("a finite number above 1", lambda x: 1 < x < jnp.inf, scheduled=False)
 ]
-_LOSS_SCALE = ("loss_scale", "loss_scale_streak")
 
 
-class Guard(Stage):
-    def __init__(self, inner: Stage, *entries: str) -> None:
-        super().__init__(inner, entries=["skipped_steps", *entries], traits=Trait.GATES)
+class Guard(Wrapper):
+    """Takes a step only if `allows` says so, and counts the others."""
 
-    def init(self, ctx: Context) -> State:
-        return super().init(ctx) | {self.key(ctx, "skipped_steps"): jnp.zeros((), jnp.int32)}
+    counter = "skipped_steps"
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
+    def __init__(self, inner: Any, scalars: Mapping[str, Any], keywords: Any = ()) -> None:
+        super().__init__(inner, scalars={self.counter: 0, **scalars}, keywords=keywords, gates=True)
+
+    def allows(self, size: Array, runner: Runner) -> Array:
+        return jnp.isfinite(size)
+
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
         # The norm is finite only if every element is, and XLA shares it with a clip that follows.
-        return self.guarded(jnp.isfinite(ctx.norm(one_tree(updates, self))), updates, state, ctx)
-
-    def guarded(self, ok: Array, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        exempt: State = {}
-
-        def step(ctx: Context) -> tuple[Any, State]:
-            result, changes = self.run(0, updates, state, ctx)
-            # A loss scale further in has to learn of the overflow, or it would never come down.
-            exempt.update({key: x for key, x in changes.items() if key.endswith(_LOSS_SCALE)})
-            return result, changes
-
-        result, changes = gates.only_if(ok, gates.counted(step), state, ctx)
-        key = self.key(ctx, "skipped_steps")
-        return result, changes | exempt | {key: jnp.where(ok, state[key], next_step(state[key]))}
+        ok, skipped = (
+            self.allows(runner.measure("norm", updates), runner),
+            runner.load(self.counter),
+        )
+        runner.store(self.counter, jnp.where(ok, skipped, next_step(skipped)))
+        return runner.run(0, updates, when=ok)
 
 
 @piece
-def skip_nonfinite(tx: GradientTransformation) -> Stage:
-    """Skips a step whose gradient has a NaN or an infinity. It never gives up.
+def skip_nonfinite(tx: GradientTransformation) -> Wrapper:
+    """Skips any step whose gradient has a NaN or an infinity. It never gives up.
 
-    Parameters and state stay exactly as they were, but for the count "skipped_steps".
+    Parameters and state stay exactly as they were, and `metrics` counts it in "skipped_steps".
 
-    >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
-    >>> update, state = tx.update(jnp.nan, tx.init(1.0))
-    >>> float(update), int(gradtx.metrics(state)["skipped_steps"])
-    (0.0, 1)
+    Examples:
+        >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
+        >>> update, state = tx.update(jnp.nan, tx.init(1.0))
+        >>> float(update), int(gradtx.metrics(state)["skipped_steps"])
+        (0.0, 1)
     """
-    return Guard(stage_of(tx))
+    return Guard(tx, {})
+
+
+class SpikeGuard(Guard):
+    counter = "skipped_spikes"
+
+    def __init__(self, inner: Any, window: int, deviations: Any) -> None:
+        recent = {"values": np.zeros(window), "seen": 0}
+        super().__init__(inner, {"recent_norms": recent, "recent_losses": recent}, ["value"])
+        self.window, self.deviations = window, deviations
+
+    def allows(self, size: Array, runner: Runner) -> Array:
+        ok, loss = self._is_usual("recent_norms", size, runner), runner.keyword("value", None)
+        return ok if loss is None else ok & self._is_usual("recent_losses", loss, runner)
+
+    def _is_usual(self, name: str, x: Array, runner: Runner) -> Array:
+        recent = runner.load(name)
+        values, seen = recent["values"], recent["seen"]
+        known, count = jnp.arange(self.window) < seen, jnp.clip(seen, 1, self.window)
+        mean = jnp.sum(values / count, where=known)
+        spread = norm(jnp.where(known, values - mean, 0)) / jnp.sqrt(count)
+        # The floor keeps rounding errors in a level series from counting as spikes.
+        limit = mean + runner.value(self.deviations) * jnp.maximum(spread, 1e-4 * jnp.abs(mean))
+        limit = jnp.where((seen > 1) & (2 * seen >= self.window), limit, jnp.inf)
+        # A spike is remembered at little over the limit. One does not hide the next, and a lasting
+        # rise soon becomes the new level.
+        kept = jnp.minimum(x, limit + jnp.where(limit == 0, jnp.inf, jnp.abs(limit) / 10))
+        new = {"values": values.at[seen % self.window].set(kept), "seen": next_step(seen)}
+        runner.store(name, hold(jnp.isfinite(x), new, recent))
+        return jnp.isfinite(x) & (x <= limit)
+
+
+@piece
+def skip_spikes(
+    tx: GradientTransformation, window: Count = 128, deviations: Positive = 6.0
+) -> Wrapper:
+    """Skips a step whose gradient norm or loss jumps far above its recent range, or is not finite.
+
+    One bad batch can undo many steps of a large run. `metrics` counts these in "skipped_spikes".
+    The loss is judged only if you give it to `update` as `value=`.
+
+    Args:
+        window: How many of the latest calls make the range. Judging starts after half as many.
+        deviations: How many standard deviations above their mean a value may be.
+
+    Examples:
+        >>> tx = gradtx.skip_spikes(gradtx.sgd(1.0), window=8)
+        >>> grads = jnp.array([1.0, 2.0, 1.0, 2.0, 50.0, 1.0])
+        >>> jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(0.0), grads)[1].tolist()
+        [-1.0, -2.0, -1.0, -2.0, 0.0, -1.0]
+    """
+    return SpikeGuard(tx, window, deviations)
 
 
 class LossScale(Guard):
-    def __init__(self, inner: Stage, initial: Any, period: int, factor: Any, least: Any) -> None:
-        super().__init__(inner, *_LOSS_SCALE)
-        self.initial, self.period, self.factor, self.least = initial, period, factor, least
+    def __init__(self, inner: Any, initial: Any, period: int, factor: Any, least: Any) -> None:
+        super().__init__(inner, {"loss_scale": initial, "loss_scale_streak": 0})
+        self.period, self.factor, self.least = period, factor, least
 
-    def init(self, ctx: Context) -> State:
-        scale, streak = (self.key(ctx, name) for name in _LOSS_SCALE)
-        return super().init(ctx) | {
-            scale: ctx.scalar(self.initial),
-            streak: jnp.zeros((), jnp.int32),
-        }
+    def receive(self, gradients: Mapping[str, Any], ctx: Runner) -> Leaves:
+        # Here, and not in `update`: a clip before this stage must see the true gradient, and a
+        # guard around it would keep the overflow from it.
+        scale, own = ctx.load("loss_scale"), (p for p in ctx.scope.leaves if p in gradients)
+        unscaled = {path: times(placement.widen(gradients[path]), 1 / scale) for path in own}
+        ok = jnp.isfinite(ctx.measure("norm", {path: gradients[path] for path in unscaled}))
+        ctx.store("loss_scale", jnp.where(ok, scale, jnp.maximum(scale / self.factor, self.least)))
+        ctx.store("loss_scale_streak", jnp.where(ok, ctx.load("loss_scale_streak"), 0))
+        return unscaled
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        keys = [self.key(ctx, name) for name in _LOSS_SCALE]
-        scale, streak = (jnp.asarray(state[key]) for key in keys)
-        unscaled = {path: times(g, 1 / scale) for path, g in one_tree(updates, self).items()}
-        ok = jnp.isfinite(ctx.norm(updates))
-        result, changes = self.guarded(ok, unscaled, state, ctx)
-        grows = ok & (streak + 1 >= self.period)
-        grown = jnp.where(grows, jnp.minimum(scale * self.factor, 2.0**100), scale)
-        scale = jnp.where(ok, grown, jnp.maximum(scale / self.factor, self.least))
-        streak = jnp.where(ok & ~grows, streak + 1, 0)
-        return result, changes | dict(zip(keys, (scale, streak), strict=True))
+    def allows(self, size: Array, runner: Runner) -> Array:
+        ok, scale = jnp.isfinite(size), runner.load("loss_scale")
+        streak = jnp.where(ok, runner.load("loss_scale_streak") + 1, 0)
+        grows = streak >= self.period
+        runner.store(
+            "loss_scale", jnp.where(grows, jnp.minimum(scale * self.factor, 2.0**100), scale)
+        )
+        runner.store("loss_scale_streak", jnp.where(grows, 0, streak))
+        return ok
 
 
 @piece
@@ -88,11 +143,23 @@ def dynamic_loss_scale(
     period: Count = 2000,
     factor: Ratio = 2.0,
     min_scale: Divisor = 1.0,
-) -> Stage:
-    """Keeps float16 gradients in range (Micikevicius et al., 2018).
+) -> Wrapper:
+    """Keeps float16 gradients from underflowing or overflowing (Micikevicius et al., 2018).
 
-    Differentiate `loss * metrics(state)["loss_scale"]`; this divides the scale out again, in
-    float32. An overflow skips the step and divides the scale by `factor`. After `period` good
-    steps in a row, the scale is multiplied by it.
+    Differentiate `loss * metrics(state)["loss_scale"]`. The scale is divided out again in float32,
+    before any stage sees the gradient, wherever in the composition this stands. A step whose
+    gradient overflows is skipped.
+
+    Args:
+        initial_scale: The first scale.
+        period: After this many good steps in a row, the scale is multiplied by `factor`.
+        factor: An overflow divides the scale by this.
+        min_scale: The scale goes no lower.
+
+    Examples:
+        >>> tx = gradtx.dynamic_loss_scale(gradtx.sgd(1.0), initial_scale=8.0)
+        >>> _, state = tx.update(jnp.inf, tx.init(0.0))
+        >>> float(gradtx.metrics(state)["loss_scale"]), float(tx.update(12.0, state)[0])
+        (4.0, -3.0)
     """
-    return LossScale(stage_of(tx), initial_scale, period, factor, min_scale)
+    return LossScale(tx, initial_scale, period, factor, min_scale)

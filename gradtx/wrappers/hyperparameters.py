@@ -1,64 +1,141 @@
 """Hyperparameters that live in the state, where they can change without recompiling."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from gradtx.core.calls import Call, signature
-from gradtx.core.checks import Decay, Factor, Value, checked, range_of
+from gradtx.arguments.calls import Call, signature
+from gradtx.arguments.checks import Decay, Factor, Value, checked, range_of
+from gradtx.arguments.glossary import documented
+from gradtx.core.context import at_step
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.stage import Context, Stage, State
-from gradtx.core.trees import nearest
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.storage.store import State
+from gradtx.trees import nearest
 
-# The state does not say which function a value is for, so the usual names carry their ranges.
-_RANGES = dict.fromkeys(["b1", "b2", "b3", "beta", "momentum", "rho"], Decay) | dict.fromkeys(
+# The state does not say which function a value is for. These are the names in gradtx's own.
+_RANGES = dict.fromkeys(["b1", "b2", "b3"], Decay) | dict.fromkeys(
     ["learning_rate", "weight_decay", "eps", "eps_root", "max_norm"], Factor
 )
 
 
 class Injected(Stage):
-    def __init__(self, build: Callable[..., Any], values: dict[str, Any]) -> None:
-        super().__init__(stage_of(build(**values)), entries=["hyperparams"])
-        self.build, self.values = build, values
+    """Builds its child again at each update, from the state's values and the schedules'."""
 
-    def init(self, ctx: Context) -> State:
-        fixed = {name: ctx.scalar(x) for name, x in self.values.items()}
-        return super().init(ctx) | {self.key(ctx, "hyperparams"): fixed}
+    def __init__(self, factory: Call, values: dict[str, Any]) -> None:
+        self.factory, self.values = factory, values
+        self.settable = {name: x for name, x in values.items() if not callable(x)}
+        with jax.ensure_compile_time_eval():
+            first = self.built(
+                {name: at_step(x, jnp.int32(0), float) for name, x in values.items()}
+            )
+        traits = []  # of a child whose values are not known, which may differ from the first's
+        jax.eval_shape(lambda x: traits.append(self.built(x).traits), dict.fromkeys(values, 0.0))
+        super().__init__(first, entries=["hyperparams"], traits=traits[0] & Trait.MAY_STEP)
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        current = jax.tree.map(jnp.asarray, state[self.key(ctx, "hyperparams")])
-        return stage_of(self.build(**current)).update(updates, state, self.context(0, ctx))
+    def built(self, values: dict[str, Any]) -> Stage:
+        arguments = signature(self.factory.function).bind(*self.factory.args, **self.factory.kwargs)
+        for name, value in values.items():
+            variadic = (
+                x for x in arguments.arguments.values() if isinstance(x, dict) and name in x
+            )
+            home = arguments.arguments if name in arguments.arguments else next(variadic)
+            home[name] = value
+        return stage_of(self.factory.function(*arguments.args, **arguments.kwargs))
+
+    def extra_state(self, scope: Scope, params: Any) -> State:
+        return {
+            scope.key("hyperparams"): {
+                n: jnp.array(x, scope.dtype) for n, x in self.settable.items()
+            }
+        }
+
+    def enter(self, index: int, scope: Scope) -> Scope:
+        if (store := scope.store) is None:
+            return scope
+
+        def build() -> Stage:
+            step, stored = store.load(scope.clock), store.load(scope.above.key("hyperparams"))
+            scheduled = (name for name in self.values if name not in self.settable)
+            return self.built(
+                stored | {n: at_step(self.values[n], step, scope.dtype) for n in scheduled}
+            )
+
+        child = scope.tree.once(scope.above.key("hyperparams"), build)
+        return scope.replace(
+            stage=child, keys=dict(zip(child.names, scope.keys.values(), strict=True))
+        )
+
+    def __repr__(self) -> str:
+        name, _, arguments = repr(self.factory).partition("(")
+        return f"inject_hyperparams({name})({arguments}"
+
+
+def _is_schedule(value: Any) -> bool:
+    """Whether a function takes a step count to one number. A mask function does not."""
+    try:
+        result = jax.eval_shape(lambda step: value(step), jnp.int32(0))
+    except (TypeError, AttributeError, ValueError, KeyError, IndexError):
+        return False
+    return getattr(result, "shape", None) == () and jnp.issubdtype(result.dtype, jnp.floating)
 
 
 def _is_hyperparameter(value: Any, annotation: Any) -> bool:
-    if allowed := range_of(annotation):
+    if allowed := range_of(annotation):  # gradtx's own constructors take schedules as they are
         return value is not None and not callable(value) and not (allowed.whole or allowed.static)
-    return isinstance(value, float | jax.Array) and jnp.ndim(value) == 0
+    if callable(value):
+        return not isinstance(value, type) and _is_schedule(value)
+    is_number = isinstance(value, float | np.floating | np.ndarray | jax.Array) and not np.ndim(
+        value
+    )
+    return is_number and jnp.issubdtype(jax.typeof(value).dtype, jnp.floating)
+
+
+def named_arguments(call: Call) -> dict[str, tuple[Any, Any]]:
+    """Each argument's value and annotation, those under a `**` included."""
+    found = {}
+    for name, parameter in signature(call.function).parameters.items():
+        given = call.arguments[name]
+        given = given if parameter.kind is parameter.VAR_KEYWORD else {name: given}
+        found |= {key: (value, parameter.annotation) for key, value in given.items()}
+    return found
 
 
 @piece
-def injected(factory: Callable[..., Any], static_args: tuple[str, ...], **arguments: Any) -> Stage:
-    parameters = signature(factory).parameters
+def injected(factory: Callable[..., Any], static_args: Any, args: Any, kwargs: Any) -> Stage:
+    call = Call(factory, args, kwargs)
     values = {
         name: value
-        for name, value in arguments.items()
-        if name not in static_args and _is_hyperparameter(value, parameters[name].annotation)
+        for name, (value, annotation) in named_arguments(call).items()
+        if name not in static_args and _is_hyperparameter(value, annotation)
     }
-    return Injected(functools.partial(factory, **arguments), values)
+    return Injected(call, values)
 
 
+@documented
 def inject_hyperparams(
     inner_factory: Callable[..., GradientTransformation], static_args: str | Iterable[str] = ()
 ) -> Callable[..., GradientTransformation]:
-    """Makes a constructor keep its real-valued arguments in the state, for `set_hyperparams`.
+    """Lets you change hyperparameters in the middle of a run, without compiling again.
 
-    >>> tx = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=0.5)
-    >>> state = gradtx.set_hyperparams(tx.init(0.0), learning_rate=0.25)
-    >>> float(tx.update(1.0, state)[0])
-    -0.25
+    It returns a constructor like `inner_factory` that keeps its real-valued arguments in the
+    state, where `set_hyperparams` changes them. For an argument that is a schedule, your own
+    factory gets this step's value.
+
+    Args:
+        inner_factory: A function that makes a transformation, such as `gradtx.adamw`.
+        static_args: The names of arguments to pass on as they are.
+
+    Examples:
+        >>> tx = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=0.5)
+        >>> state = gradtx.set_hyperparams(tx.init(0.0), learning_rate=0.25)
+        >>> float(tx.update(1.0, state)[0])
+        -0.25
     """
     static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
     if unknown := set(static) - set(signature(inner_factory).parameters):
@@ -66,23 +143,31 @@ def inject_hyperparams(
 
     @functools.wraps(inner_factory)
     def construct(*args: Any, **kwargs: Any) -> GradientTransformation:
-        return injected(inner_factory, static, **Call(inner_factory, args, kwargs).arguments)
+        return injected(inner_factory, static, args, kwargs)
 
     return construct
 
 
+@documented
 def set_hyperparams(state: State, **values: Any) -> State:
-    """A state with new values for what `inject_hyperparams` put in it.
+    """Returns the state with new values for what `inject_hyperparams` put in it.
 
-    Inside a group, a name starts with the group's: `**{"head/learning_rate": 1e-4}`.
+    Args:
+        **values: The new values by name. Inside a group, a name starts with the group's:
+            `**{"head/learning_rate": 1e-4}`.
+
+    Examples:
+        >>> state = gradtx.inject_hyperparams(gradtx.sgd)(0.5).init(0.0)
+        >>> float(gradtx.set_hyperparams(state, learning_rate=0.25)["hyperparams"]["learning_rate"])
+        0.25
     """
     homes = {
         key.removesuffix("hyperparams") + name: (key, name)
         for key in state
-        if key.endswith("hyperparams")
+        if key.rpartition("/")[2] == "hyperparams"
         for name in state[key]
     }
-    state = dict(state)
+    state = copy.copy(state)
     for full_name, value in values.items():
         if full_name not in homes:
             raise ValueError(

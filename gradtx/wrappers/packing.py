@@ -1,137 +1,143 @@
 """Small leaves in shared buffers: fewer kernels to compile and to launch."""
 
+import collections
+import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from gradtx.core import buffers, layouts, placement, rounding
-from gradtx.core.checks import Count
+from gradtx.arguments.checks import Count
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.stage import Context, Leaf, Stage, State, Trait, one_tree
-from gradtx.core.trees import Leaves
+from gradtx.core.runner import Runner
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.numerics import rounding
+from gradtx.storage.leaves import Leaf
+from gradtx.storage.store import MEND
+from gradtx.trees import Leaves
 
 _LEAVES_PER_PACK = 32  # one giant pack compiles more slowly than none
+_FEWEST_OF_A_SHAPE = 8  # this many get packs to themselves: equal packs share their kernels
 
 
-class Packed(Stage):
+class Packed(WholeTreeStage):
     def __init__(self, inner: Stage, max_size: int) -> None:
         super().__init__(inner, entries=["packs"])
         self.max_size = max_size
 
-    def _plan(self, ctx: Context) -> dict[str, list[str]]:
+    def _layout(self, scope: Scope) -> Mapping[str, Any]:
+        """Each pack's members. Once there is a state, it decides."""
+        if scope.store:
+            return scope.store.entry(scope.key("packs"))  # type: ignore[no-any-return]
+        return scope.tree.once(
+            self,
+            lambda: {
+                f"{kind}_{rounding.name_hash(' '.join(members)):08x}": dict.fromkeys(members)
+                for kind, members in self._packs(scope)
+                if len(members) > 1
+            },
+        )
+
+    def _packs(self, scope: Scope) -> Iterator[tuple[str, list[str]]]:
         """Groups the small leaves that every stage treats alike."""
-        params = ctx.need_params(self)
         treatment: dict[str, list[Hashable]] = {
             path: [leaf.dtype, leaf.start]
-            for path, leaf in ctx.leaves.items()
-            if math.prod(leaf.shape) <= self.max_size
-            and leaf.members == (path,)
-            and placement.is_whole(params[path])
+            for path, leaf in scope.leaves.items()
+            if math.prod(leaf.shape) <= self.max_size and not leaf.packing and not scope.reshaped
         }
         shaped = set()
-        for index, (stage, its_ctx) in enumerate(self.walk(ctx)):
-            for path in its_ctx.leaves.keys() & treatment.keys():
-                treatment[path].append((index, stage.setting(path, its_ctx)))
-                if Trait.SHAPED in stage.own_traits:
+        for index, each in enumerate(scope.replace(is_outline=True).walk()):
+            facts = each.stage.facts(each).values()
+            for path in each.leaves.keys() & treatment.keys():
+                treatment[path].append((index, *(said[path] for said in facts)))
+                if Trait.SHAPED in each.stage.own_traits:
                     shaped.add(path)
-        alike: dict[Hashable, list[str]] = {}
-        for path in sorted(treatment):
-            shape = ctx.leaves[path].shape if path in shaped else None
-            alike.setdefault((shape, *treatment[path]), []).append(path)
-        packs = {}
+        kinds = {path: (scope.leaves[path].shape, *treatment[path]) for path in sorted(treatment)}
+        counts, alike = collections.Counter(kinds.values()), collections.defaultdict(list)
+        for path, kind in kinds.items():
+            keeps_shape = path in shaped or counts[kind] >= _FEWEST_OF_A_SHAPE
+            alike[kind if keeps_shape else kind[1:]].append(path)
         for paths in alike.values():
             for start in range(0, len(paths), _LEAVES_PER_PACK):
-                if len(members := paths[start : start + _LEAVES_PER_PACK]) > 1:
-                    kind = "stack" if members[0] in shaped else "flat"
-                    packs[f"{kind}_{rounding.name_hash(' '.join(members)):08x}"] = members
-        return packs
+                yield (
+                    "stack" if paths[0] in shaped else "flat",
+                    paths[start : start + _LEAVES_PER_PACK],
+                )
 
-    def init(self, ctx: Context) -> State:
-        packs = self._plan(ctx)
-        layout = {name: dict.fromkeys(members) for name, members in packs.items()}
-        inner = super().init(_View(packs, ctx).inner())
-        return inner | buffers.by_path(ctx, self.key(ctx, "packs"), layout)
+    def enter(self, index: int, scope: Scope) -> Scope:
+        if scope.is_outline:
+            return scope
+        leaves = dict(scope.leaves)
+        for name, members in self._layout(scope.above).items():
+            leaves[name] = _pack(name, {path: leaves.pop(path, None) for path in sorted(members)})
+        return scope.replace(leaves=leaves)
 
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        # From the state, not planned again: under jit, Auto mesh axes hide what is sharded.
-        key = self.key(ctx, "packs")
-        view = _View(layouts.packs_in({key: state[key]}), ctx)
-        result, changes = super().update(view.pack(one_tree(updates, self)), state, view.inner())
-        return view.unpack(one_tree(result, self)), changes
+    def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
+        return {
+            scope.key("packs"): jnp.zeros(()) if scope.tree.is_placeholder else self._layout(scope)
+        }
 
-
-class _View:
-    """The leaves of a context, with packs in place of their members."""
-
-    def __init__(self, packs: dict[str, list[str]], ctx: Context) -> None:
-        self.ctx = ctx
-        self.packs = {n: paths for n, paths in packs.items() if ctx.leaves.keys() & set(paths)}
-        inside = {path for members in self.packs.values() for path in members}
-        self.loose = [path for path in ctx.leaves if path not in inside]
-        if not inside <= ctx.leaves.keys():
-            ctx.need_params("A pack in which a gradient is None or missing")
-
-    def _shapes(self, members: list[str]) -> list[tuple[int, ...]]:
-        return [jnp.shape(buffers.need(self.ctx.tree.leaves, path, "packs")) for path in members]
-
-    def _leaf(self, name: str, members: list[str]) -> Leaf:
-        shapes, stacked = self._shapes(members), layouts.is_stack(name)
-        sizes = [1 if stacked else math.prod(shape) for shape in shapes]
-        has_gradient = [path in self.ctx.leaves for path in members]
-        model = self.ctx.leaves[members[has_gradient.index(True)]]
-        live = model.live
-        if not all(has_gradient):
-            live = jnp.asarray(np.repeat(has_gradient, sizes)) & (True if live is None else live)
-        shape = (sum(sizes), *(shapes[0] if stacked else ()))
-        return Leaf(shape, model.dtype, tuple(members), stacked, model.start, live)
-
-    def inner(self) -> Context:
-        leaves = {path: self.ctx.leaves[path] for path in self.loose}
-        leaves |= {name: self._leaf(name, members) for name, members in self.packs.items()}
-        params = self.ctx.params
-        if params is not None:
-            params = self.pack({path: placement.widen(params[path]) for path in self.ctx.leaves})
-        return self.ctx.replace(leaves=leaves, params=params)
-
-    def pack(self, values: Leaves) -> Leaves:
-        packed = {path: values[path] for path in self.loose}
-        for name, members in self.packs.items():
-            dtype = next(values[path].dtype for path in members if path in values)
-            arrays = [
-                values[path] if path in values else jnp.zeros(shape, dtype)
-                for path, shape in zip(members, self._shapes(members), strict=True)
-            ]
-            packed[name] = _barrier(layouts.pack(name, arrays))
-        return packed
-
-    def unpack(self, packed: Leaves) -> Leaves:
-        values = {path: packed[path] for path in self.loose}
-        for name, members in self.packs.items():
-            pieces = layouts.unpack(name, _barrier(packed[name]), self._shapes(members))
-            values |= zip(members, pieces, strict=True)
-        return {path: values[path] for path in self.ctx.leaves}
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
+        if runner.complete and self._layout(runner.scope):
+            raise ValueError(
+                "packed joins the layers of a stack, so it cannot update them one at a time."
+            )
+        inputs, leaves = {}, runner.scope.child(0).leaves
+        for name, leaf in leaves.items():
+            if name in updates:
+                inputs[name] = updates[name]
+            elif leaf.packing and not updates.keys().isdisjoint(leaf.members):
+                inputs[name] = leaf.gather(updates)
+                runner.live |= {
+                    path: jnp.array(False) for path in leaf.members if path not in updates
+                }
+        result = runner.run(0, inputs)
+        outer = runner.scope.leaves
+        parts = (
+            {name: x} if name in outer else leaves[name].scatter(x) for name, x in result.items()
+        )
+        return {path: x for part in parts for path, x in part.items()}
 
 
-def _barrier(x: Any) -> Any:
-    """Keeps XLA from copying the whole rule back into the kernel of each member."""
-    return lax.optimization_barrier(x)
+def _pack(name: str, members: Mapping[str, Any]) -> Leaf:
+    for path, leaf in members.items():
+        if leaf is None:
+            raise ValueError(
+                f"The state has {path!r} in a pack, but it is not among the parameters to train. "
+                f"If its gradient is None, pass params to update. {MEND}"
+            )
+        if leaf.shards or leaf.undeclared:
+            raise ValueError(
+                f"packed cannot join {path!r}, which differs from device to device, with other "
+                "parameters. If each device has a run of its own, use in_shard_map(tx, shards=())."
+            )
+    shapes, packing = tuple(leaf.shape for leaf in members.values()), name.partition("_")[0]
+    shape = (len(shapes), *shapes[0]) if packing == "stack" else (sum(map(math.prod, shapes)),)
+    changes = {
+        "shape": shape,
+        "members": tuple(members),
+        "packing": packing,
+        "member_shapes": shapes,
+    }
+    return dataclasses.replace(next(iter(members.values())), **changes)  # type: ignore[no-any-return]
 
 
 @piece
 def packed(tx: GradientTransformation, max_size: Count = 4096) -> Stage:
-    """Runs `tx` on packs of up to 32 leaves of at most `max_size` elements. Results are the same.
+    """Speeds up a model with hundreds of small parameters, by joining up to 32 in one array.
 
-    Leaves share a pack only if every mask and group treats them alike. A sharded leaf is never
-    packed. Under Auto mesh axes only an eager `init` can see which those are, so a jitted one
-    packs nothing.
+    The results are the same. Parameters share a pack only if every mask and group treats them
+    alike. Shapes alone decide the packs, so on a mesh a pack is not sharded as its members are.
 
-    >>> state = gradtx.packed(gradtx.adam(1e-3)).init([jnp.ones(3)] * 10)
-    >>> [buffer.shape for buffer in jax.tree.leaves(state["m/momentum:packed"])]
-    [(30,)]
+    Args:
+        max_size: The most elements that a parameter may have and be packed.
+
+    Examples:
+        >>> state = gradtx.packed(gradtx.adam(1e-3)).init([jnp.ones(3)] * 10)
+        >>> [buffer.shape for buffer in jax.tree.leaves(state["m/momentum:packed"])]
+        [(30,)]
     """
     inner = stage_of(tx)
     if Trait.OPAQUE in inner.traits:

@@ -96,15 +96,14 @@ def test_a_rule_may_use_any_names():
     assert first_update(tx, 1.0) == 321
 
 
-def test_eager_update_is_traced_once_for_equal_transformations():
+def test_eager_update_traces_a_rule_once_for_all_calls_and_equal_leaves():
     traces = []
 
     def rule(x):
         traces.append(x)
         return x
 
-    for _ in range(3):
-        first_update(g.chain(g.leafwise(rule), g.sgd(0.1)), [jnp.ones(2)] * 50, unused=object())
+    updates_for(g.chain(g.leafwise(rule), g.sgd(0.1)), [[jnp.ones(2)] * 50] * 3, unused=object())
     assert len(traces) == 1
 
 

@@ -51,7 +51,7 @@ def test_state_is_sharded_like_its_parameter(kind, jitted, in_context):
     [
         (ADAMW, "float32"),
         (g.accumulate(g.skip_nonfinite(ADAMW), 2), "bfloat16"),
-        (COMPACT, "bfloat16"),
+        (g.stochastic_rounding(g.compress(ADAMW, "int8")), "bfloat16"),
     ],
 )
 def test_equals_one_device_and_gathers_nothing(kind, tx, dtype):
@@ -83,7 +83,7 @@ def test_replicas_round_alike_and_small_leaves_still_pack(kind):
     "tx", [g.skip_nonfinite(ADAMW), g.lamb(0.01), g.chain(g.clip_by_block_rms(0.1), g.sgd(1.0))]
 )
 def test_shard_map_uses_whole_norms(tx):
-    mesh = mesh_of("Auto")
+    mesh, tx = mesh_of("Auto"), g.in_shard_map(tx, ("x", "y"))
     params, grads = shard((PARAMS, GRADS), mesh)
     args = params, tx.init(params), grads
     specs = jax.tree.map(lambda x: x.sharding.spec, args)
@@ -91,8 +91,86 @@ def test_shard_map_uses_whole_norms(tx):
     assert_close(jax.jit(run)(*args), step(tx, PARAMS, tx.init(PARAMS), GRADS))
 
 
+def on_two_devices(function, *args, specs):
+    mesh = mesh_of("Auto", (2,), ("x",))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=jax.P("x")))(*args)
+
+
+def test_shard_map_with_replicated_parameters_clips_each_gradient_alone():
+    tx, grads = g.clip_by_global_norm(1.0), jnp.array([3.0, 4, 30, 40])
+    clip = lambda p, x: tx.update(x, tx.init(p), p)[0]  # noqa: E731
+    assert_close(
+        on_two_devices(clip, jnp.ones(2), grads, specs=(jax.P(), jax.P("x"))), [0.6, 0.8] * 2
+    )
+
+
+def test_shard_map_asks_whether_parameters_are_shards_or_runs():
+    guarded, grads = g.skip_nonfinite(g.sgd(1.0)), jnp.array([1.0, 2.0, jnp.nan, 4.0])
+
+    def updates(tx):
+        run = lambda x: tx.update(x, tx.init(jnp.nan_to_num(x)), jnp.nan_to_num(x))[0]  # noqa: E731
+        return on_two_devices(run, grads, specs=jax.P("x"))
+
+    assert_same(updates(g.in_shard_map(guarded, shards=())), [-1, -2, 0, 0])
+    assert_same(updates(g.in_shard_map(guarded, shards="x")), [0, 0, 0, 0])
+    assert_same(updates(g.sgd(1.0))[:2], [-1, -2])  # element by element, it makes no difference
+    for unsure in (guarded, g.lamb(1.0), g.leafwise(lambda x: x / x.max())):
+        with pytest.raises(ValueError, match=r"in_shard_map\(tx, shards=\('x',\)\)"):
+            updates(unsure)
+    with pytest.raises(ValueError, match=r"names the axes \['y'\]"):
+        updates(g.in_shard_map(guarded, shards="y"))
+
+
+def test_global_norm_in_shard_map():
+    def norm(**options):
+        x = jnp.array([3e19, 4e19])
+        return on_two_devices(lambda x: g.global_norm(x, **options) + 0 * x, x, specs=jax.P("x"))
+
+    assert_close(norm(shards="x"), [5e19, 5e19])
+    assert_close(norm(shards=()), [3e19, 4e19])
+    with pytest.raises(ValueError, match="shards="):
+        norm()
+
+
+@KINDS
+def test_packs_do_not_depend_on_how_init_is_called(kind):
+    params, grads = shard((random_tree(SHAPES, "bfloat16"), GRADS), mesh_of(kind))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+    states = [COMPACT.init(params), jax.jit(COMPACT.init)(params)]
+    states += [jax.eval_shape(COMPACT.init, each) for each in (params, shapes)]
+    assert len({jax.tree.structure(state) for state in states}) == 1
+    whole = three_steps(COMPACT, random_tree(SHAPES, "bfloat16"), GRADS)[0]
+    assert_close(three_steps(COMPACT, params, grads)[0], whole, 1e-2)
+
+
+@KINDS
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("make", [g.soap, g.shampoo])
+def test_preconditioners_are_spread_over_the_mesh(make, jitted, kind):
+    tx, params = make(0.1), shard(random_tree({"kernel": (8, 12)}), mesh_of(kind))
+    state = (jax.jit(tx.init) if jitted else tx.init)(params)
+    for each in (state, three_steps(tx, params, params, state)[1]):
+        (sides,) = (entry for key, entry in each.items() if key.endswith("kronecker"))
+        assert all(x.addressable_shards[0].data.size == x.size // 4 for x in jax.tree.leaves(sides))
+
+
+@pytest.mark.parametrize(
+    "tx", [ADAMW, g.compress(g.average_params(ADAMW), "int8"), g.adafactor(0.1)]
+)
+def test_offloaded_parameters_get_an_offloaded_state(tx):
+    host = jax.NamedSharding(mesh_of("Auto"), jax.P(), memory_kind="pinned_host")
+    whole = random_tree(SHAPES, "bfloat16")
+    params = jax.device_put(whole, host)
+    state = tx.init(params)
+    assert state["master"]["kernel"].sharding.memory_kind == "pinned_host"
+    result, state = step(tx, params, state, GRADS)
+    assert state["master"]["kernel"].sharding.memory_kind == "pinned_host"
+    assert_close(jax.device_get(result), step(tx, whole, tx.init(whole), GRADS)[0], 1e-2)
+
+
 @pytest.mark.parametrize("tx", [g.muon(0.1), g.adafactor(0.1)])
 def test_shard_map_refuses_what_needs_whole_arrays(tx):
+    tx = g.in_shard_map(tx, "x")
     run = jax.shard_map(
         lambda p: step(tx, p, tx.init(p), p)[0],
         mesh=mesh_of("Auto"),
@@ -107,7 +185,11 @@ def test_shard_map_refuses_what_needs_whole_arrays(tx):
 def test_state_sharded_under_replicated_parameters(kind):
     mesh = mesh_of(kind)
     params, grads = jax.device_put((PARAMS, GRADS), jax.NamedSharding(mesh, jax.P()))
-    now = params, shard(ADAMW.init(params), mesh)
+    state = ADAMW.init(params)
+    now = (
+        params,
+        state | shard({key: state[key] for key in ("m/momentum", "v/second_moment")}, mesh),
+    )
     places = jax.tree.map(lambda x: x.sharding, now)
     run = jax.jit(functools.partial(step, ADAMW), out_shardings=places if kind == "Auto" else None)
     for _ in range(3):
@@ -145,6 +227,12 @@ for _ in range(3):
     updates, state = tx.update(params, state, params)
     params = g.apply_updates(params, updates)
 assert not state["m/momentum"].is_fully_addressable
+# Each process has another hash seed, so sets iterate in another order.
+import optax
+many = {name: params for name in "abcdefgh"}
+compact = g.compress(g.partition({"p": tx, "q": tx}, where={"p": "[abc]"}), "bfloat16")
+for moved in (g.carry_over(tx.init(many), compact, many), g.from_optax(optax.adamw(0.01).init(many), tx, many)):
+    assert float(g.global_norm([x for key, x in moved.items() if "momentum" in key])) == 0
 print("result", float(g.metrics(state)["grad_norm"]), float(g.global_norm(params)))
 """
 
@@ -158,9 +246,8 @@ def test_two_processes():
         workers = []
         for rank in "01":
             command = [sys.executable, "-c", WORKER, address, rank]
-            workers.append(
-                subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
-            )
+            own = environment | {"PYTHONHASHSEED": f"1{rank}"}
+            workers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=own))
             stack.callback(workers[-1].kill)
         outputs = [worker.communicate(timeout=120)[0] for worker in workers]
     now = jnp.arange(8.0), ADAMW.init(jnp.arange(8.0))

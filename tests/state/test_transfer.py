@@ -1,7 +1,6 @@
 """Checkpoints, carrying state over, and coming from Optax."""
 
 import itertools
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -51,25 +50,6 @@ def test_a_resumed_run_is_bit_identical(name, through, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", format_1.OPTIMIZERS)
-def test_the_saved_format_still_opens_whole(name):
-    tx, stream = format_1.OPTIMIZERS[name], format_1.STREAM
-    saved = serialization.msgpack_restore(pathlib.Path(format_1.FILE).read_bytes())[name]
-    fresh = tx.init(format_1.PARAMS)
-    outline = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)  # noqa: E731
-    assert outline(saved["state"]) == outline(serialization.to_state_dict(fresh))
-    state = serialization.from_state_dict(fresh, saved["state"])
-    result, _ = scan(tx, saved["params"], stream, state)
-    for path, expected in jax.tree.leaves_with_path(saved["later"]):
-        actual, start = (
-            np.float64(dict(jax.tree.leaves_with_path(t))[path]) for t in (result, saved["params"])
-        )
-        # Not equality: one fused multiply-add more or less may tip a stochastic rounding.
-        assert np.linalg.norm(actual - np.float64(expected)) <= 0.05 * np.linalg.norm(
-            actual - start
-        )
-
-
 def test_adding_and_removing_stages():
     params, state = scan(ADAMW, PARAMS, STREAM)
     more = g.skip_nonfinite(
@@ -78,7 +58,9 @@ def test_adding_and_removing_stages():
     continued = scan(more, params, STREAM, g.carry_over(state, more, params))
     expected = scan(ADAMW, params, STREAM, state)
     assert_close(continued[0], expected[0])
-    assert_close(g.carry_over(continued[1], ADAMW, params), expected[1])
+    assert_close(
+        g.carry_over(continued[1], ADAMW, params, drop=["new/*", "skipped_steps"]), expected[1]
+    )
 
 
 LAYOUTS = [
@@ -138,6 +120,49 @@ def test_switching_from_optax_mid_run(build):
     params, state = scan(theirs, PARAMS, STREAM)
     result, _ = scan(ours, params, STREAM, g.from_optax(state, ours, params))
     assert_close(result, scan(theirs, params, STREAM, state)[0], 1e-4)
+    restored = through_msgpack(state, None, None)
+    assert_same(g.from_optax(restored, ours, params), g.from_optax(state, ours, params))
+
+
+RATE = optax.linear_schedule(0.1, 0.0, 20)
+LABELS = {"large": "x", "a": "y", "b": "y"}
+PLATEAU = dict(factor=0.5, patience=1, accumulation_size=2)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (optax.sgd(RATE), g.chain(optax.scale_by_schedule(RATE), g.scale(-1.0))),
+        (optax.MultiSteps(optax.adam(RATE), 3), g.accumulate(g.adam(RATE), 3)),
+        (optax.apply_if_finite(optax.adam(RATE), 3), g.skip_nonfinite(g.adam(RATE))),
+        (
+            optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(**PLATEAU)),
+            g.chain(g.sgd(0.1), g.reduce_on_plateau(**PLATEAU)),
+        ),
+        (
+            optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(**PLATEAU)),
+            g.chain(g.sgd(0.1), optax.contrib.reduce_on_plateau(**PLATEAU)),
+        ),
+        (
+            optax.partition({"x": optax.adam(RATE), "y": optax.sgd(RATE)}, LABELS),
+            g.partition({"x": g.skip_nonfinite(g.adam(RATE)), "y": g.sgd(RATE)}, LABELS),
+        ),
+    ],
+)
+def test_counts_windows_and_cuts_come_over_from_optax(theirs, ours):
+    params, state = scan(theirs, PARAMS, STREAM, value=1.0)
+    result, _ = scan(ours, params, STREAM, g.from_optax(state, ours, params), value=1.0)
+    assert_close(result, scan(theirs, params, STREAM, state, value=1.0)[0], 1e-4)
+
+
+def test_a_lowered_rate_and_a_scalars_window_come_over_from_optax():
+    state = optax.inject_hyperparams(optax.sgd)(0.1).init(jnp.ones(()))
+    state.hyperparams["learning_rate"] = 1e-3
+    tx = g.inject_hyperparams(g.sgd)(0.1)
+    assert_close(tx.update(1.0, g.from_optax(state, tx, 1.0))[0], -1e-3)
+    theirs, tx = optax.MultiSteps(optax.sgd(1.0), 2), g.accumulate(g.sgd(1.0), 2)
+    _, state = theirs.update(jnp.float32(3), theirs.init(jnp.ones(())))
+    assert tx.update(1.0, g.from_optax(state, tx, 1.0))[0] == -2
 
 
 @pytest.mark.parametrize(
@@ -145,7 +170,10 @@ def test_switching_from_optax_mid_run(build):
     [
         (optax.sgd(0.1), g.adam(0.1), "needs a momentum"),
         (optax.adam(0.1), g.sgd(0.1), "would drop"),
-        (optax.adadelta(0.1), g.adadelta(0.1), "'e_g'"),
+        (optax.adadelta(0.1), g.adadelta(0.1), "e_g"),
+        (optax.sgd(0.1), g.sgd(lambda step: 0.1), "step="),
+        (optax.inject_hyperparams(optax.sgd)(1e-3), g.sgd(0.1), "learning_rate=0.001"),
+        (optax.sgd(0.1), g.chain(optax.scale_by_adam()), "scale_by_adam"),
         (optax.MultiSteps(optax.adam(0.1), 2), g.adam(0.1), "acc_grads"),
     ],
 )

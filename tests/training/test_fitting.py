@@ -82,17 +82,17 @@ def test_resumes_exactly_with_keys_and_aux():
     assert len(part.history["loss"]) == 1237 and len(set(whole.history["aux"]["noise"][:50])) == 50
 
 
-def test_a_second_fit_does_not_trace_again():
-    traces = []
+def test_each_call_sees_todays_values():
+    def scaled(w, batch):
+        return size * loss(w, batch)
 
-    def counted(w, batch):
-        traces.append(1)
-        return loss(w, batch)
-
-    g.fit(counted, START, g.adam(0.1), DATA, batch_size=5, steps=3)
-    before = len(traces)
-    g.fit(counted, START + 1, g.adam(0.1), DATA, batch_size=5, steps=2000, seed=1)
-    assert len(traces) == before
+    firsts = []
+    for size in (1.0, 3.0):  # noqa: B007
+        runs = g.sweep(scaled, START, g.sgd, DATA, rates=[0.01], steps=1, validation=DATA)
+        for run in (g.fit(scaled, START, g.sgd(0.01), DATA, steps=1, validation=DATA), runs[0.01]):
+            firsts.append(run.history["loss"][0])
+            assert_close(run.history["validation_loss"], [scaled(run.params, DATA)])
+    assert_close(np.array(firsts) / loss(START, DATA), [1, 1, 3, 3])
 
 
 def test_validation_and_early_stopping(capsys):

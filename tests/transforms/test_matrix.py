@@ -50,7 +50,7 @@ def test_each_polynomial_is_the_minimax_one(low, high):
 )
 def test_singular_values_land_near_one(shape, dtype, slack):
     u, v, x = with_spectrum(shape, np.geomspace(1, 2e-3, 32))
-    result = polar._iterate(x, coefficients.polar_express(5), True, jnp.dtype(dtype))
+    result = polar._polar(x, coefficients.polar_express(5), True, jnp.dtype(dtype))
     assert np.linalg.norm(result, 2) < 1.15 + slack
     assert_close(np.diag(u.T @ result @ v)[:24], np.ones(24), 0, atol=0.15 + slack)
 
@@ -124,9 +124,7 @@ AS_MATRICES = {
 
 
 def orthogonalized(tx, params):
-    return {
-        path for path, row in g.describe(tx, params).rows.items() if "orthogonalize" in row.rule
-    }
+    return {path for path, row in g.describe(tx, params).rows.items() if row.rule == "muon"}
 
 
 def test_default_routing_axes_scale_and_decay():
@@ -152,7 +150,7 @@ def test_last_numbered_layer_is_the_head_and_a_selector_overrides():
 
 def test_an_unclear_shape_asks_for_its_axes():
     params = random_tree({"mixer": (5, 4, 6)})
-    with pytest.raises(ValueError, match=r"'mixer', of shape \(5, 4, 6\).*axes="):
+    with pytest.raises(ValueError, match=r"'mixer', of shape \(5, 4, 6\)\n.*axes="):
         g.muon(0.1).init(params)
     with pytest.raises(ValueError, match="do not fit 'mixer'"):
         g.muon(0.1, axes={"mixer": (0, 3)}).init(params)

@@ -41,7 +41,7 @@ def test_a_group_that_accumulates_counts_its_own_steps():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(param_labels="top"), "Group 'body' gets no parameter. Nearest"),
+        (dict(where={"top": "haed"}), "'haed' matches no parameter. Nearest"),
         (dict(param_labels={"hidden": "body", "head": "tpo"}), "'head/kernel' has the label 'tpo'"),
         (dict(where={"top": "head", "body": "*/bias"}), "'hidden/kernel' is in no group"),
         (dict(where={"tpo": "head"}), "tpo"),
@@ -76,7 +76,7 @@ def test_frozen_is_unchanged_and_outside_the_norm(tx, frozen_gradient):
 
 def test_frozen_leaves_have_no_buffers():
     state = g.freeze(g.accumulate(g.adamw(0.1), 2), "hidden").init(random_tree(dtype="bfloat16"))
-    assert {x.shape for x in jax.tree.leaves(state)} == {(), (12, 4)}
+    assert {x.shape for x in jax.tree.leaves(state)} == {(), (3,), (12, 4)}  # 3 counts
 
 
 @pytest.mark.parametrize(
@@ -90,19 +90,45 @@ def test_an_unfrozen_leaf_starts_as_in_a_fresh_run(tx):
     assert_close(result["late"], fresh["late"], 1e-4)
 
 
-def test_unfreezing_by_a_new_transformation():
-    params, adam = {"late": 0.0, "early": 0.0}, g.adam(1.0)
-    ones = {"late": jnp.ones(5000), "early": jnp.ones(5000)}
-    _, state = scan(g.freeze(adam, "late"), params, ones)
-    with pytest.raises(ValueError, match=r"freeze\(tx, 'late', until=5000\)"):
-        g.carry_over(state, adam, params)
-    tx = g.freeze(adam, "late", until=5000)
-    result, state = scan(
+@pytest.mark.parametrize("tx", [g.adam(1.0), g.freeze(g.adam(1.0), "late", until=5000)])
+def test_unfreezing_by_a_new_transformation(tx):
+    params, ones = {"late": 0.0, "early": 0.0}, {"late": jnp.ones(5000), "early": jnp.ones(5000)}
+    _, state = scan(g.freeze(g.adam(1.0), "late"), params, ones)
+    result, _ = scan(
         tx, params, jax.tree.map(lambda x: x[:20], ones), g.carry_over(state, tx, params)
     )
     assert_close(result, {"late": -20, "early": -20}, 1e-4)
-    with pytest.raises(ValueError, match="Keep the same freeze"):
-        g.carry_over(state, adam, params)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        g.freeze(optax.adam(1.0), "b", until=3000),
+        g.freeze(g.partition({"all": g.accumulate(g.adam(1.0), 2)}, "all"), "b", until=3000),
+    ],
+)
+def test_late_steps_are_of_the_usual_size_in_any_nesting(tx):
+    params, ones = {"a": 0.0, "b": 0.0}, {"a": jnp.ones(3000), "b": jnp.ones(3000)}
+    frozen, state = scan(tx, params, ones)
+    later, _ = scan(tx, params, jax.tree.map(lambda x: x[:20], ones), state)
+    assert frozen["b"] == 0
+    assert_close(later["b"], later["a"], 1e-4)
+
+
+@pytest.mark.parametrize("tx", [g.adam(1.0), g.packed(g.adam(1.0)), g.radam(1.0), g.adopt(1.0)])
+@pytest.mark.parametrize("with_params", [False, True])
+def test_a_leaf_with_no_gradient_keeps_its_own_count(tx, with_params):
+    params, ones = {"a": jnp.zeros(2), "b": jnp.zeros(2)}, jnp.ones(2)
+    given = params if with_params or "packed" in repr(tx) else None
+    idle = lambda state, _: (tx.update({"a": ones, "b": None}, state, given)[1], None)  # noqa: E731
+    state, _ = jax.lax.scan(idle, tx.init(params), length=3000)
+    stream = {"a": jnp.ones((9, 2)), "b": jnp.ones((9, 2))}
+    assert_close(scan(tx, params, stream, state)[0]["b"], scan(tx, params, stream)[0]["b"])
+
+
+def test_a_group_may_be_empty():
+    tx = g.partition({"top": g.sgd(1.0), "unused": g.accumulate(g.prodigy(), 2)}, "top")
+    assert_same(first_update(tx, {"w": 2.0}), {"w": -2})
 
 
 def test_set_to_zero_as_in_optax():

@@ -1,29 +1,21 @@
-"""Which parameters are hidden matrices, and which of their axes are inputs and outputs."""
+"""Which axes of a parameter are a matrix's inputs, and which its outputs."""
 
+import collections
+import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core import trees
-from gradtx.core.selectors import Computed
-from gradtx.core.stage import Context
-from gradtx.core.trees import Leaves
+from gradtx.core.declarations import PerLeaf
+from gradtx.selectors import Tree
+from gradtx.transforms.matrix.layout import Layout
 
-# From a selector to (input axes, output axes). Any other axes run over separate matrices.
-AxesBySelector: TypeAlias = Mapping[Any, tuple[Any, Any]] | None
-
-_VECTOR = re.compile(r"(^|[/_])(bias|b|scale|gamma|beta|gain|offset)$|norm[^/]*/[^/]+$")
-_EMBEDDING = re.compile(r"embed|(^|[/_])(wte|wpe|emb|pos|position|positions|cls)([/_]|$)")
-_HEAD = re.compile(r"(^|/)(\w+_)?(head|logits|classifier|readout)(_(\d+|proj|dense|layer))?(/|$)")
-_TOP_LAYER = re.compile(r"(params/)?(dense_|linear_?|fc_?|layers[/_]|)(\d+)/(kernel|weight|w)")
-_STACK = re.compile(r"scan\w*|\w*(layers|blocks|stack|stacked|experts)")
-_INTO_HEADS = re.compile(r"(^|/)(query|key|value|w?(q|k|v|qkv)(_proj)?)(/|$)")
-_FROM_HEADS = re.compile(r"(^|/)(out|w?o)(_proj)?(/|$)")
-_WIDEST_FILTER = 11
+# From a selector to (input axes, output axes) or (input axes, output axes, blocks).
+AxesBySelector: TypeAlias = Mapping[Any, tuple[Any, ...]] | None
 
 
 class Axes(NamedTuple):
@@ -31,94 +23,92 @@ class Axes(NamedTuple):
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    blocks: int = 1  # how many separate matrices the outputs are cut into
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in self)
-        return inputs, outputs
+        """The numbers of inputs and of outputs of one matrix."""
+        inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in self[:2])  # type: ignore[attr-defined]
+        return inputs, outputs // self.blocks
 
     def fold(self, x: Array) -> Array:
         """`x` as (matrices, inputs, outputs)."""
-        return self._last(x).reshape(-1, *self.sizes(x.shape))
+        inputs, outputs = self.sizes(x.shape)
+        blocks = self._last(x).reshape(-1, inputs, self.blocks, outputs)
+        return blocks.swapaxes(1, 2).reshape(-1, inputs, outputs)
 
     def unfold(self, matrices: Array, like: Array) -> Array:
+        """The inverse of `fold`."""
         moved = self.inputs + self.outputs
-        return jnp.moveaxis(matrices.reshape(self._last(like).shape), range(-len(moved), 0), moved)
+        whole = matrices.reshape(-1, self.blocks, *matrices.shape[1:]).swapaxes(1, 2)
+        return jnp.moveaxis(whole.reshape(self._last(like).shape), range(-len(moved), 0), moved)
 
     def _last(self, x: Array) -> Array:
         moved = self.inputs + self.outputs
         return jnp.moveaxis(x, moved, range(-len(moved), 0))
 
 
-def _stacked_axes(path: str, leaves: Leaves) -> int:
-    """How many leading axes run over layers or experts: the name says so and the shapes agree."""
-    parts, count = path.split("/"), 0
-    for index, part in enumerate(parts):
-        if _STACK.fullmatch(part.lower()) and not "".join(parts[index + 1 :][:1]).isdigit():
-            prefix = "/".join(parts[: index + 1])
-            shapes = [
-                jnp.shape(x)[count:]
-                for other, x in leaves.items()
-                if f"{other}/".startswith(f"{prefix}/") and trees.is_trainable(x)
-            ]
-            ranks = [len(shape) for shape in shapes]
-            count += len({shape[:1] for shape in shapes}) == 1 and min(ranks) > 1 and max(ranks) > 2
-    return count
+def layout_of(tree: Tree) -> Layout:
+    return tree.once(Layout, lambda: Layout(tree.leaves))
 
 
-def _guess(path: str, leaves: Leaves) -> Axes:
-    shape, name = jnp.shape(leaves[path])[_stacked_axes(path, leaves) :], path.lower()
-    rank, outputs_first = len(shape), name.endswith("weight")  # Equinox's and PyTorch's layout
-    window = shape[2:] if outputs_first else shape[:-2]
-    is_filter = "conv" in name or (
-        rank > 3 and len(set(window)) == 1 and window[0] <= _WIDEST_FILTER
+@dataclasses.dataclass(frozen=True, eq=False)
+class MatrixAxes(PerLeaf):
+    """Hands a rule the way in which its parameter forms matrices.
+
+    The rule gets an object with `inputs` and `outputs`, the axes of each kind; `fold(x)`, which
+    reshapes to (matrices, inputs, outputs); and `unfold(matrices, x)`, which goes back. A function
+    that makes a buffer's first value may name it too.
+
+    Args:
+        axes: A dict from a selector to `(input axes, output axes)`. For other parameters they are
+            read from names and shapes, and where those leave doubt `init` raises an error.
+
+    Examples:
+        >>> def per_neuron(g, axes):
+        ...     return g / jnp.linalg.vector_norm(g, axis=axes.inputs, keepdims=True)
+        >>> tx = gradtx.leafwise(per_neuron, axes=gradtx.MatrixAxes())
+        >>> tx.update({"kernel": jnp.array([[0.0, 2.0], [-3.0, 0.0]])}, None)[0]["kernel"].tolist()
+        [[0.0, 1.0], [-1.0, 0.0]]
+    """
+
+    axes: AxesBySelector = None
+
+    def choose(self, tree: Tree, paths: Iterable[str]) -> Mapping[str, Axes]:
+        given: dict[str, Any] = {}
+        for selector, spec in reversed(list((self.axes or {}).items())):
+            given |= dict.fromkeys(tree.select(selector), spec)
+        specs = {path: given.get(path) or layout_of(tree).axes(path) for path in paths}
+        if unclear := [path for path, spec in specs.items() if spec is None]:
+            raise ValueError(_ask_for_axes(unclear, tree))
+        return {path: _fitted(path, x, jnp.shape(tree.leaves[path])) for path, x in specs.items()}
+
+    def keeps_layers_apart(self, chosen: Axes, rank: int) -> bool:
+        return -rank not in chosen.inputs + chosen.outputs
+
+
+def _fitted(path: str, spec: Any, shape: tuple[int, ...]) -> Axes:
+    inputs, outputs = ((axes,) if isinstance(axes, int) else tuple(axes) for axes in spec[:2])
+    both, rank, blocks = [*inputs, *outputs], len(shape), (*spec, 1)[2]
+    fits = all(-rank <= a < rank for a in both) and len({a % rank for a in both}) == len(both)
+    if not fits or blocks < 1 or math.prod(shape[axis] for axis in outputs) % blocks:
+        raise ValueError(f"The axes {spec} do not fit {path!r}, which has shape {shape}.")
+    inputs, outputs = (tuple(axis % rank - rank for axis in axes) for axes in (inputs, outputs))
+    return Axes(inputs, outputs, blocks)
+
+
+def as_glob(path: str) -> str:
+    """`path` with a star for the number of each layer."""
+    return re.sub(r"(?<![^/._])\d+(?=[/.])", "*", path)
+
+
+def _ask_for_axes(paths: list[str], tree: Tree) -> str:
+    kinds = collections.Counter((as_glob(path), jnp.shape(tree.leaves[path])) for path in paths)
+    rows = "".join(
+        f"\n    {glob!r}, of shape {shape}" + f", {count} times" * (count > 1)
+        for (glob, shape), count in kinds.items()
     )
-    if rank <= 2 or is_filter:
-        axes = tuple(range(-rank, 0))
-        return Axes(axes[1:], axes[:1]) if outputs_first else Axes(axes[:-1], axes[-1:])
-    if rank == 3 and _INTO_HEADS.search(name):
-        return Axes((-3,), (-2, -1))
-    if rank == 3 and _FROM_HEADS.search(name):
-        return Axes((-3, -2), (-1,))
-    raise ValueError(
-        f"It is not clear how {path!r}, of shape {jnp.shape(leaves[path])}, forms a matrix. "
-        f"Give its input and output axes, as in axes={{{path!r}: (-2, -1)}}, "
-        "or leave it out with matrices=."
+    return (
+        f"It is not clear how these parameters form matrices:{rows}\n"
+        "Give each glob its axes, with axes={glob: (input axes, output axes)}. Any other axes run "
+        "over separate matrices, such as layers or experts. Or leave them out, with matrices=."
     )
-
-
-def _given(path: str, spec: tuple[Any, Any], rank: int) -> Axes:
-    inputs, outputs = ((axes,) if isinstance(axes, int) else tuple(axes) for axes in spec)
-    both = [*inputs, *outputs]
-    if not all(-rank <= a < rank for a in both) or len({a % rank for a in both}) < len(both):
-        raise ValueError(f"The axes {spec} do not fit {path!r}, which has {rank} dimensions.")
-    return Axes(*(tuple(axis % rank - rank for axis in axes) for axes in (inputs, outputs)))
-
-
-def axes_from(given: AxesBySelector) -> Callable[[str, Context], Axes]:
-    """A function from a path to its axes: the given ones, or else a guess from name and shape."""
-
-    def axes_of(path: str, ctx: Context) -> Axes:
-        for selector, spec in (given or {}).items():
-            if path in ctx.tree.select(selector):
-                return _given(path, spec, jnp.ndim(ctx.tree.leaves[path]))
-        return _guess(path, ctx.tree.leaves)
-
-    return axes_of
-
-
-def _last_top_layer(leaves: Leaves) -> set[str]:
-    """The output layer of a network whose top level is numbered layers, such as "Dense_2"."""
-    numbers = {path: int(m[3]) for path in leaves if (m := _TOP_LAYER.fullmatch(path.lower()))}
-    return {path for path, number in numbers.items() if number == max(numbers.values())}
-
-
-def _hidden_matrices(leaves: Leaves) -> set[str]:
-    return {
-        path
-        for path, x in leaves.items()
-        if sum(size > 1 for size in jnp.shape(x)[_stacked_axes(path, leaves) :]) >= 2
-        and not any(pattern.search(path.lower()) for pattern in (_VECTOR, _EMBEDDING, _HEAD))
-    } - _last_top_layer(leaves)
-
-
-HIDDEN_MATRICES = Computed(_hidden_matrices)

@@ -4,26 +4,29 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core import placement
-from gradtx.core.checks import Count, Decay, Positive
-from gradtx.core.norms import bounded, quotient
-from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.rules import Rule
-from gradtx.core.stage import Context, Record, Stage, State, Trait, one_tree, with_branches
-from gradtx.transforms.matrix.axes import Axes, AxesBySelector, axes_from
+from gradtx.arguments.checks import Count, Decay, Positive
+from gradtx.core.declarations import Buffer
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pieces import join
+from gradtx.numerics.norms import bounded, quotient
+from gradtx.transforms.matrix.axes import Axes, AxesBySelector, MatrixAxes
+from gradtx.transforms.matrix.basis import in_basis
 from gradtx.transforms.moments import average
 
 # Per side: the moving average "gram", and the "factor" that was last derived from it.
 Sides = dict[str, dict[str, Array]]
 _GRAMS = {"inputs": "bik,bjk->bij", "outputs": "bki,bkj->bij"}
 
+# An accelerator's default, TF32 or bfloat16, loses the small eigenvalues that these divide by.
+_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
-def _start(max_dim: int, param: Array, setting: Axes) -> Sides:
-    inputs, outputs = setting.sizes(param.shape)
+
+def _start(max_dim: int, param: Array, axes: Axes) -> Sides:
+    inputs, outputs = axes.sizes(param.shape)
     count = param.size // (inputs * outputs)
     return {
         side: {
@@ -41,7 +44,7 @@ def _tracked(
     """Averages the Gram matrices. Phase 0 keeps the factors, and phase n uses `derive[n - 1]`."""
     g, new = bounded(g, 2**32), {}
     for side, old in sides.items():
-        gram = average(old["gram"], jnp.einsum(_GRAMS[side], g, g.conj()), decay)
+        gram = average(old["gram"], _einsum(_GRAMS[side], g, g.conj()), decay)
         factor = _refreshed(phase, lax.stop_gradient(gram), old["factor"], derive)
         new[side] = {"gram": gram, "factor": factor}
     return new
@@ -56,19 +59,15 @@ def _refreshed(phase: Array, gram: Array, factor: Array, derive: Any) -> Any:
     return lax.switch(phase, [lambda: factor, *branches])
 
 
-def _tracker(rule: Any, max_dim: int, axes: AxesBySelector, *, joins: bool, **values: Any) -> Rule:
-    """A rule that keeps `Sides` for each leaf."""
-    initial, setting = {"kronecker": functools.partial(_start, max_dim)}, axes_from(axes)
-    return Rule(
-        rule, initial, values, joins=joins, by_axis=True, setting=setting, traits=Trait.COSTLY
-    )
+def _kronecker(max_dim: int) -> dict[str, Buffer]:
+    return {"kronecker": Buffer(functools.partial(_start, max_dim), "other", sharded=True)}
 
 
 def _multiply(x: Array, sides: Sides, adjoint: bool) -> Array:
     """F₁ X F₂ᵀ for the factors that exist, or the same with their adjoints."""
     specs = {"inputs": "bij,bjk->bik", "outputs": "bkj,bij->bik"}
     for side, entry in sides.items():
-        x = jnp.einsum(specs[side], entry["factor"].mT.conj() if adjoint else entry["factor"], x)
+        x = _einsum(specs[side], entry["factor"].mT.conj() if adjoint else entry["factor"], x)
     return x
 
 
@@ -79,29 +78,38 @@ def scale_by_shampoo(
     max_dim: Count = 4096,
     eps: Positive = 1e-6,
     axes: AxesBySelector = None,
-) -> Stage:
-    """Joins branches `m` and `g` into L^(-1/4) m R^(-1/4) (Gupta et al., 2018).
+) -> GradientTransformation:
+    """Shampoo's direction (Gupta et al., 2018), from the branches `m` and `g` of a `fork`.
+
+        u = L^(-1/4) m R^(-1/4)
 
     L and R are moving averages of G Gᵀ and Gᵀ G, each scaled to a mean eigenvalue of 1, so the
-    result is a direction for `graft`. A side longer than `max_dim` is left out, and the other then
-    takes the power -1/2. `eps` times the largest eigenvalue is added to all of them.
+    result is a direction for `graft`. If one side is left out, the other takes the power -1/2.
+
+    Args:
+        eps: This share of the largest eigenvalue is added to all of them.
+
+    Examples:
+        >>> branches = gradtx.fork(m=gradtx.momentum(0.9), g=gradtx.identity())
+        >>> tx = gradtx.chain(branches, gradtx.scale_by_shampoo())
     """
 
     def rule(
-        m: Array, g: Array, sides: Sides, *, count: Array, setting: Axes, decay: Any, eps: Any
+        m: Array, g: Array, sides: Sides, *, count: Array, axes: Axes, decay: Any, eps: Any
     ) -> Any:
         def inverse_root(gram: Array, factor: Array) -> Any:
             values, vectors = jnp.linalg.eigh(gram * gram.shape[-1])
             values = jnp.maximum(values, 0) + lax.stop_gradient(eps) * values[:, -1:]
             powers = jnp.where(values > 0, values, 1) ** (-0.5 / len(sides))
-            return (vectors * powers[:, None]) @ vectors.mT.conj()
+            return _matmul(vectors * powers[:, None], vectors.mT.conj())
 
         # Every step at first: a few gradients span too little to precondition the next ones.
         phase = ((count < refresh_every) | (count % refresh_every == 0)).astype(jnp.int32)
-        sides = _tracked(sides, setting.fold(g), decay, phase, [inverse_root])
-        return setting.unfold(_multiply(setting.fold(m), sides, adjoint=False), m), sides
+        sides = _tracked(sides, axes.fold(g), decay, phase, [inverse_root])
+        return axes.unfold(_multiply(axes.fold(m), sides, adjoint=False), m), sides
 
-    return _tracker(rule, max_dim, axes, joins=True, decay=decay, eps=eps)
+    values = {"axes": MatrixAxes(axes), "decay": decay, "eps": eps}
+    return join(rule, _kronecker(max_dim), makes_step=False, costly=True, **values)
 
 
 def _eigenvectors(gram: Array, basis: Array) -> Array:
@@ -110,7 +118,7 @@ def _eigenvectors(gram: Array, basis: Array) -> Array:
 
 def _power_step(gram: Array, basis: Array) -> Array:
     # The shift keeps the directions in which there has been no gradient where they are.
-    moved = gram @ basis + 1e-7 * basis
+    moved = _matmul(gram, basis) + 1e-7 * basis
     # QR favours its first columns, so the largest go first. Each then returns to its own place,
     # which is where the state in that basis expects it.
     order = jnp.argsort(-jnp.sum(basis.conj() * moved, -2, keepdims=True).real)
@@ -118,36 +126,12 @@ def _power_step(gram: Array, basis: Array) -> Array:
     return jnp.take_along_axis(q, jnp.argsort(order), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _rotate(x: Array, sides: Sides, axes: Axes, stacked: bool, into: bool) -> Any:
-    def one(x: Array, sides: Sides) -> Array:
-        return axes.unfold(_multiply(axes.fold(x), sides, adjoint=into), x)
-
-    return placement.auto_sharded(jax.vmap(one) if stacked else one, x, sides, like=x)
+def _rotate(x: Array, sides: Sides, axes: Axes) -> Array:
+    return axes.unfold(_multiply(axes.fold(x), sides, adjoint=True), x)
 
 
-class InEigenbasis(Stage):
-    def __init__(self, inner: Stage, tracker: Rule) -> None:
-        super().__init__(inner, tracker)
-        self.tracker = tracker
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        its_ctx = self.context(1, ctx)
-        bases = state[self.tracker.key(its_ctx, "kronecker")]
-
-        def rotated(tree: Any, into: bool) -> Any:
-            return {
-                path: _rotate(tree[path], bases[path], axes, leaf.stacked, into)
-                for path, leaf in ctx.leaves.items()
-                for axes in [self.tracker.setting(leaf.members[0], ctx)]
-            }
-
-        _, changes = self.run(1, with_branches(updates, ["v"], self)["v"], state, ctx)
-        record = Record({name: rotated(tree, True) for name, tree in updates.items()})
-        # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding
-        # noise around that up. So the basis is always from before it: at first, the identity.
-        result, more = self.run(0, record, state, ctx)
-        return rotated(one_tree(result, self), False), changes | more
+def _rotate_back(x: Array, sides: Sides, g: Array, axes: Axes) -> Array:
+    return axes.unfold(_multiply(axes.fold(x), sides, adjoint=False), x)
 
 
 @piece
@@ -157,15 +141,27 @@ def in_eigenbasis(
     refresh_every: Count = 10,
     max_dim: Count = 4096,
     axes: AxesBySelector = None,
-) -> Stage:
-    """Runs `tx` on a record in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2025).
+) -> GradientTransformation:
+    """Runs a transformation in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2025).
 
-    Branch `v` must be the gradient. `tx` joins the rotated branches, and its result is rotated
-    back. A step of power iteration refreshes the basis. Sides longer than `max_dim` stay as is.
+    The input is the record of a `fork`, whose branch `v` must be the gradient. A step of power
+    iteration refreshes the basis.
+
+    Args:
+        tx: It gets the rotated branches and joins them. Its result is rotated back.
+
+    Examples:
+        >>> adam = gradtx.chain(gradtx.along(v=gradtx.second_moment(0.95)), gradtx.divide_by_root())
+        >>> branches = gradtx.fork(m=gradtx.momentum(0.95), v=gradtx.identity())
+        >>> soap = gradtx.chain(branches, gradtx.in_eigenbasis(adam))
     """
 
-    def track(g: Array, sides: Sides, count: Array, setting: Axes, decay: Any) -> Any:
+    def track(g: Array, sides: Sides, count: Array, axes: Axes, decay: Any) -> Any:
         phase = jnp.where(count == 0, 1, jnp.where(count % refresh_every == 0, 2, 0))
-        return g, _tracked(sides, setting.fold(g), decay, phase, [_eigenvectors, _power_step])
+        return g, _tracked(sides, axes.fold(g), decay, phase, [_eigenvectors, _power_step])
 
-    return InEigenbasis(stage_of(tx), _tracker(track, max_dim, axes, joins=False, decay=decay))
+    # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding
+    # noise around that up. So the basis is always from before it: at first, the identity.
+    functions = track, _rotate, _rotate_back
+    values = {"axes": MatrixAxes(axes), "decay": decay}
+    return in_basis(tx, _kronecker(max_dim), *functions, by="v", lag=True, **values)

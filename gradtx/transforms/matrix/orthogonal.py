@@ -11,19 +11,20 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx.core import placement
-from gradtx.core.checks import Count, NonNegative, Range
-from gradtx.core.pair import piece
-from gradtx.core.rules import Rule
-from gradtx.core.stage import Context, Stage, State, Trait, one_tree
-from gradtx.core.trees import Leaves
-from gradtx.transforms.matrix.axes import Axes, AxesBySelector, axes_from
-from gradtx.transforms.matrix.polar import polar_factors
+from gradtx.arguments.checks import Count, Range
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pieces import leafwise
+from gradtx.core.runner import Runner
+from gradtx.core.stage import Scope, Stage, Trait
+from gradtx.core.whole import WholeTreeStage
+from gradtx.numerics import placement
+from gradtx.transforms.matrix.axes import Axes, AxesBySelector, MatrixAxes
+from gradtx.transforms.matrix.polar import ELEMENTS_PER_BATCH, polar_factors
+from gradtx.trees import Leaves
 
 Portion = Annotated[
     float, Range("a number in (0, 1]", lambda x: 0 < x <= 1, scheduled=False, static=True)
 ]
-_ELEMENTS_PER_STACK = 2**26  # bounds the temporaries of one batch of products
 
 
 def largest_rows(matrices: Array, fraction: float) -> Array:
@@ -71,33 +72,37 @@ def _put(factors: Array, rows: Array | None, like: Array, axes: Axes) -> Array:
     return axes.unfold(factors, like)
 
 
-class Orthogonalize(Stage):
+class Orthogonalize(WholeTreeStage):
+    """Not a rule, so that equal matrices of many leaves share one batch of products."""
+
     def __init__(self, iterate: Any, fraction: float, axes: AxesBySelector) -> None:
         super().__init__(traits=Trait.COSTLY | Trait.SHAPED | Trait.WHITENS)
-        self.iterate, self.fraction, self.axes_of = iterate, fraction, axes_from(axes)
+        self.iterate, self.fraction, self.axes = iterate, fraction, MatrixAxes(axes)
 
-    def setting(self, path: str, ctx: Context) -> Hashable:
-        return self.axes_of(path, ctx)
+    def facts(self, scope: Scope) -> Any:
+        return {"axes": scope.chosen(self.axes)}
 
-    def init(self, ctx: Context) -> State:
-        for leaf in ctx.leaves.values():
-            self.axes_of(leaf.members[0], ctx)  # an unclear shape is an error now, not at step 1
-        return {}
-
-    def update(self, updates: Any, state: State, ctx: Context) -> tuple[Any, State]:
-        if any(map(placement.manual_axes, one_tree(updates, self).values())):
-            raise ValueError(f"{self} needs whole arrays. Call it under jit, outside shard_map.")
-        axes = {path: self.axes_of(leaf.members[0], ctx) for path, leaf in ctx.leaves.items()}
-        return placement.auto_sharded(functools.partial(self._run, axes), updates, like=updates), {}
+    def update(self, updates: Leaves, runner: Runner) -> Any:
+        runner.scope.refuse_parts(True, [self.axes])
+        run = functools.partial(self._run, self.facts(runner.scope)["axes"])
+        updates = {path: placement.widen(x) for path, x in updates.items()}
+        return placement.auto_sharded(run, updates, like=updates)
 
     def _run(self, axes: dict[str, Axes], updates: Leaves) -> Leaves:
         taken = {path: _take(x, axes[path], self.fraction) for path, x in updates.items()}
         alike: dict[Hashable, list[str]] = {}
         for path, (matrices, _) in taken.items():
-            alike.setdefault((matrices.shape[1:], matrices.dtype), []).append(path)
+            # A stack that may be sharded already, as experts are, is best left where it is.
+            devices = jax.typeof(matrices).sharding.mesh.size
+            is_alone = matrices.size >= ELEMENTS_PER_BATCH or (
+                devices > 1 and len(matrices) % devices == 0
+            )
+            alike.setdefault(path if is_alone else (matrices.shape[1:], matrices.dtype), []).append(
+                path
+            )
         result = {}
         for group in alike.values():
-            batches = math.ceil(sum(taken[path][0].size for path in group) / _ELEMENTS_PER_STACK)
+            batches = math.ceil(sum(taken[path][0].size for path in group) / ELEMENTS_PER_BATCH)
             for paths in filter(None, (group[start::batches] for start in range(batches))):
                 stack = _spread(self.iterate, jnp.concatenate([taken[path][0] for path in paths]))
                 pieces = lax.split(stack, [len(taken[path][0]) for path in paths])
@@ -110,7 +115,10 @@ class Orthogonalize(Stage):
 def orthogonalize(
     steps: Count = 5, coefficients: Any = None, fraction: Portion = 1.0, axes: AxesBySelector = None
 ) -> Stage:
-    """Replaces each matrix U S Vᵀ by about U Vᵀ. Products are half precision on accelerators.
+    """Gives every direction of a matrix the same size. This is the heart of Muon.
+
+    Each matrix U S Vᵀ becomes about U Vᵀ, by Newton-Schulz steps with the coefficients of Polar
+    Express (Amsel et al., 2025). Products are half precision on accelerators.
 
     Five steps bring every singular value above 0.1% of the largest to within 15% of 1, and six to
     within 0.3%. Four reach down to 0.3%, within 25%. On a CPU, one Cholesky factorization does the
@@ -119,15 +127,15 @@ def orthogonalize(
 
     Args:
         steps: How many Newton-Schulz steps to take.
-        coefficients: One `(a, b, c)` for all steps, or one for each, in place of Polar Express.
-            The matrix is then first divided by its Frobenius norm, as in the original Muon.
+        coefficients: One `(a, b, c)` for all steps, or one for each, in place of Polar Express. The
+            matrix is then first divided by its Frobenius norm, as in the original Muon.
         fraction: Only this share of the output neurons, the largest, takes part. The rest get 0.
-        axes: From a selector to `(input axes, output axes)`, for shapes that names do not explain.
 
-    >>> tx = gradtx.orthogonalize(steps=8)
-    >>> g = jnp.diag(jnp.array([100.0, -3.0]))
-    >>> tx.update(g, tx.init(g))[0].round(2).tolist()
-    [[1.0, 0.0], [0.0, -1.0]]
+    Examples:
+        >>> tx = gradtx.orthogonalize(steps=8)
+        >>> g = jnp.diag(jnp.array([100.0, -3.0]))
+        >>> tx.update(g, tx.init(g))[0].round(2).tolist()
+        [[1.0, 0.0], [0.0, -1.0]]
     """
     sequence = None
     if coefficients is not None:
@@ -141,18 +149,18 @@ def orthogonalize(
 
 
 @piece
-def scale_by_shape(rms: NonNegative | None, fraction: Portion, axes: AxesBySelector) -> Stage:
+def scale_by_shape(rms: Any, fraction: Portion, axes: AxesBySelector) -> GradientTransformation:
     """Gives a polar factor a root mean square of `rms` (Liu et al., 2025).
 
     With `None` the factor is the original Muon's, √max(1, outputs / inputs).
     """
 
-    def rule(u: Array, setting: Axes, rms: Any = None) -> Any:
-        inputs, outputs = setting.sizes(u.shape)
+    def rule(u: Array, axes: Axes, rms: Any = None) -> Any:
+        inputs, outputs = axes.sizes(u.shape)
         if rms is None:
             return u * math.sqrt(max(1, outputs / inputs))
         rank = min(inputs, math.ceil(fraction * outputs))
         return u * (rms * math.sqrt(inputs * outputs / rank))
 
     values = {} if rms is None else {"rms": rms}
-    return Rule(rule, {}, values, by_axis=True, setting=axes_from(axes))
+    return leafwise(rule, makes_step=False, axes=MatrixAxes(axes), **values)

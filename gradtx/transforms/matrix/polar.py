@@ -6,13 +6,14 @@ has no fast half precision but factorizes well, so there the first Z is rational
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.norms import one_if_zero, square
+from gradtx.numerics.norms import norm, one_if_zero, square
 from gradtx.transforms.matrix.coefficients import (
     Coefficients,
     Rational,
@@ -20,6 +21,8 @@ from gradtx.transforms.matrix.coefficients import (
     with_rational_start,
 )
 
+ELEMENTS_PER_BATCH = 2**26  # bounds the temporaries of one batch of products
+_UNIT = 64.0  # what 1 is stored as in half precision: a large matrix's entries would be subnormal
 _GRAM_ASPECT = 1.5  # the aspect ratio above which the Gram form takes fewer operations
 
 
@@ -32,22 +35,29 @@ def _rational_step(r: Array, eye: Array, a: float, b: float, c: float) -> tuple[
     return a * eye + b * w, a * a * r + 2 * a * b / c * (eye - w) + b * b / c * (w - w @ w)
 
 
-def _iterate(x: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> Array:
-    """Works on the shorter side of `x`, a matrix or a stack, with products in `dtype`."""
+def _normalized(x: Array, dtype: Any) -> Array:
+    """`x` in `dtype`, at a size at which its Gram matrix neither overflows nor loses digits."""
+    if dtype == x.dtype:
+        return x / one_if_zero(jnp.max(jnp.abs(x), (-2, -1), keepdims=True))
+    return (x / one_if_zero(norm(x, (-2, -1))) * _UNIT).astype(dtype)
+
+
+def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: Any) -> Array:
+    """Works on the shorter side of a normalized matrix or stack, with products in its dtype."""
     wide = x.shape[-2] <= x.shape[-1]
     short, long = sorted(x.shape[-2:])
-    exact = x.dtype
+    dtype = x.dtype
 
     def times(a: Array, b: Array, result: Any = dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
 
     def gram(x: Array, result: Any = dtype) -> Array:
-        return times(x, x.mT.conj(), result) if wide else times(x.mT.conj(), x, result)
+        r = times(x, x.mT.conj(), result) if wide else times(x.mT.conj(), x, result)
+        return r if dtype == exact else r * _UNIT**-2
 
-    x = x / one_if_zero(jnp.max(jnp.abs(x), (-2, -1), keepdims=True))
     r = gram(x, exact)
     size: Any = 1.0
-    if dtype != exact or not tight:  # by the Frobenius norm, so that R² fits half precision
+    if dtype == exact and not tight:
         size = one_if_zero(jnp.trace(r, axis1=-2, axis2=-1)[..., None, None].real)
         r = r / size
     r2 = times(r, r, exact)
@@ -73,7 +83,27 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> A
             q = times(q, z) if step else z
         q = q if start else q.astype(exact) * scale
         x = times(q, x) if wide else times(x, q)
-    return x.astype(exact)
+    return x
+
+
+def _in_batches(function: Any, stack: Array, most: int) -> Array:
+    """`function` of at most `most` elements at a time, or of one matrix, in place."""
+    fitting = len(stack) if stack.ndim == 2 else max(most // math.prod(stack.shape[1:]), 1)
+    size = max(n for n in range(1, min(fitting, len(stack)) + 1) if len(stack) % n == 0)
+    if size == len(stack):
+        return function(stack)  # type: ignore[no-any-return]
+
+    def body(index: Array, stack: Array) -> Array:
+        batch = function(lax.dynamic_slice_in_dim(stack, index * size, size))
+        return lax.dynamic_update_slice_in_dim(stack, batch, index * size, 0)
+
+    return lax.fori_loop(0, len(stack) // size, body, stack)  # type: ignore[no-any-return]
+
+
+def _polar(stack: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> Array:
+    iterate = functools.partial(_iterate, coefficients=coefficients, tight=tight, exact=stack.dtype)
+    result = _in_batches(iterate, _normalized(stack, dtype), ELEMENTS_PER_BATCH)
+    return result if dtype == stack.dtype else result.astype(stack.dtype) / _UNIT
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -82,7 +112,7 @@ def polar_factors(matrices: Array, steps: int, coefficients: Coefficients | None
 
     def using(dtype: Any, derive: Any = polar_express) -> Any:
         return functools.partial(
-            _iterate,
+            _polar,
             coefficients=coefficients or derive(steps),
             tight=coefficients is None,
             dtype=dtype if matrices.dtype == jnp.float32 else matrices.dtype,

@@ -72,6 +72,13 @@ def nearest(path: str, paths: Iterable[str]) -> str:
     return ", ".join(map(repr, difflib.get_close_matches(path, list(paths), n=5, cutoff=0)))
 
 
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """`names` for an error message, cut short if they are many."""
+    names = sorted(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, _ARRAYS)
 
@@ -93,10 +100,14 @@ def is_trainable(leaf: Any) -> bool:
     return bool(kind.size and jnp.issubdtype(kind.dtype, jnp.inexact))
 
 
+def has_gradient(leaf: Any) -> bool:
+    return leaf is not None and jax.typeof(leaf).dtype != jax.dtypes.float0
+
+
 def match(params: Leaves, others: Leaves, what: str) -> None:
     """Checks that `others`, the gradients or updates, line up with `params` leaf for leaf."""
     for path, other in others.items():
-        if other is not None and params.get(path) is None:
+        if other is not None and params.get(path) is None and not is_absent(path, params):
             raise ValueError(
                 f"The {what} tree has a leaf {path!r} that the parameters lack. "
                 f"Nearest parameters: {nearest(path, params)}."
@@ -109,6 +120,8 @@ def match(params: Leaves, others: Leaves, what: str) -> None:
                     f"The {what} tree has no leaf {path!r}. To leave a parameter alone, "
                     f"give None as its {what}."
                 )
+        elif param is None:
+            continue
         elif jnp.shape(other) != jnp.shape(param):
             raise ValueError(
                 f"Parameter {path!r} has shape {jnp.shape(param)}, "

@@ -2,19 +2,45 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from gradtx.core import trees
-from gradtx.core.calls import frozen
-from gradtx.core.trees import Leaves, PyTree
+from gradtx import trees
+from gradtx.arguments.glossary import documented
+from gradtx.trees import Leaves, PyTree
 
 Selector: TypeAlias = Any
+T = TypeVar("T")
 
 
+class Tree:
+    """The user's parameter tree, with its leaves by path."""
+
+    def __init__(self, value: PyTree) -> None:
+        self.value = value
+        self.leaves = trees.flatten(value)
+        self.positions = {path: index for index, path in enumerate(sorted(self.leaves))}
+        self.is_placeholder = not self.leaves  # as optax.tree_map_params gives to `init`
+        self._known: dict[Hashable, Any] = {}
+
+    def mirror(self, values: Mapping[str, Any]) -> PyTree:
+        """A tree like this one that holds `values`, and `None` elsewhere."""
+        return trees.unflatten(self.value, [values.get(path) for path in self.leaves])
+
+    def select(self, selector: Selector) -> set[str]:
+        return select(selector, self.value, self.leaves)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, remembered under `key` for the one call of `init` or `update`."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]  # type: ignore[no-any-return]
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Test:
     test: Callable[[Any], bool]
@@ -23,36 +49,39 @@ class _Test:
         return f"leaves_where({getattr(self.test, '__name__', self.test)})"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)  # the selector may be a dict or a list
 class _Negation:
-    selector: Selector = dataclasses.field(compare=False)
-    identity: Hashable  # the selector itself may be a dict or a list
+    selector: Selector
 
     def __repr__(self) -> str:
         return f"all_but({self.selector!r})"
 
 
-@dataclasses.dataclass(frozen=True)
-class Computed:
-    """A selection that depends on all the paths and shapes at once. It may be empty."""
-
-    choose: Callable[[Leaves], set[str]]
-
-
+@documented
 def leaves_where(test: Callable[[Any], bool]) -> Selector:
-    """Selects the leaves that pass `test`, which may look at `shape`, `ndim`, `size` and `dtype`.
+    """Selects parameters by their shape or dtype, for a mask or a group.
 
-    >>> tx = gradtx.adamw(1e-3, mask=gradtx.leaves_where(lambda leaf: leaf.ndim >= 2))
+    Args:
+        test: Gets one parameter's `shape`, `ndim`, `size` and `dtype`, and says whether to take it.
+
+    Examples:
+        >>> tx = gradtx.adamw(1e-3, mask=gradtx.leaves_where(lambda leaf: leaf.ndim >= 2))
     """
     return _Test(test)
 
 
+@documented
 def all_but(selector: Selector) -> Selector:
-    """Selects the leaves that `selector` does not.
+    """Selects the parameters that another selector does not.
 
-    >>> tx = gradtx.adamw(1e-3, mask=gradtx.all_but(["*/bias", "*/scale"]))
+    Args:
+        selector: The parameters to leave out.
+
+    Examples:
+        >>> tx = gradtx.adamw(1e-3, mask=gradtx.all_but(["*/bias", "*/scale"]))
     """
-    return _Negation(selector, frozen(selector))
+    return _Negation(selector)
 
 
 def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
@@ -60,14 +89,15 @@ def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
     arrays = {path: leaf for path, leaf in leaves.items() if leaf is not None}
     if not arrays:  # optax.tree_map_params calls `init` on a tree with no leaves
         return set()
-    if isinstance(selector, Computed):
-        return selector.choose(arrays)
     if isinstance(selector, _Negation):
         chosen = arrays.keys() - select(selector.selector, tree, leaves)
     elif isinstance(selector, _Test):
         chosen = {path for path, leaf in arrays.items() if selector.test(_outline(leaf))}
     elif isinstance(selector, str):
-        chosen = {path for path in leaves if _matches(selector, path)}
+        # A name such as "h[0]" is also a glob, which would pick "h0".
+        chosen = {path for path in leaves if f"{path}/".startswith(f"{selector}/")}
+        if not chosen or "*" in selector:
+            chosen |= {path for path in leaves if _matches(selector, path)}
     elif isinstance(selector, list | tuple) and selector and all(map(_is_pattern, selector)):
         return set().union(*(select(each, tree, leaves) for each in selector))
     else:
@@ -86,6 +116,8 @@ def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
 
 def spread(labels: Any, tree: PyTree, leaves: Leaves) -> Leaves:
     """Each trainable leaf's label, from a prefix tree of labels or a function that returns one."""
+    if not leaves:
+        return {}
     given = trees.flatten(_called(labels, tree))
     result, used = {}, set()
     for path, leaf in leaves.items():

@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import gradtx as g
-from gradtx.core import codecs, rounding
+from gradtx.numerics import rounding
+from gradtx.storage import codecs
 from tests.support import assert_close, assert_finite, assert_same, first_update, random_tree, step
 
 SHAPE = (40, 128)
@@ -59,7 +60,7 @@ def test_int8_is_unbiased_within_its_range_and_keeps_zero():
     row = np.geomspace(1e-7, 1, 64, dtype=np.float32)
     for values in (row, row * np.tile(np.float32([1, -1]), 32), row * 1e30, row * 1e-25):
         x = jnp.tile(jnp.append(values, 0), (20_000, 1))
-        restored = np.float64(codecs.decode(*codecs.store(x, jnp.int8)))
+        restored = np.float64(codecs.decode(codecs.convert(x, jnp.int8)))
         top = np.abs(values).max()
         assert_close(restored.mean(0), x[0], 0.003, atol=1e-7 * top * (values.min() < 0))
         assert_close(restored, x, 0.126, atol=5e-6 * top)
@@ -68,9 +69,9 @@ def test_int8_is_unbiased_within_its_range_and_keeps_zero():
 
 def test_int8_never_rounds_a_second_moment_to_zero_or_a_value_twice():
     x = jnp.tile(jnp.float32(np.geomspace(1e-30, 1, 64)), (100, 1))
-    once = codecs.decode(*codecs.store(x, jnp.int8))
+    once = codecs.decode(codecs.convert(x, jnp.int8))
     assert np.all(once > 0)
-    with_new_top = codecs.decode(*codecs.store(once.at[:, -1].set(2.0), jnp.int8))
+    with_new_top = codecs.decode(codecs.convert(once.at[:, -1].set(2.0), jnp.int8))
     assert_same(with_new_top[:, -15:-1], once[:, -15:-1])
 
 
@@ -129,7 +130,7 @@ def test_stochastic_rounding_is_seeded():
 
 def test_random_bits_are_uniform_and_uncorrelated():
     def draw(step, path, stream):
-        seed = rounding.leaf_seeds(jnp.int32(step), 0)(path)
+        seed = rounding.leaf_seeds(jnp.int32(step), 0, [path])[path].value(())
         return (
             np.float64(rounding.random_bits((256, 257), seed, rounding.name_hash(stream))) / 2**32
         )
@@ -174,7 +175,7 @@ def test_lowers_for_accelerators(tx, platform):
 def test_fine_rows_are_unbiased_and_less_noisy(size):
     x = jnp.tile(random_tree((64, 256)) * size, (100, 1, 1))
     errors = [
-        np.float64(codecs.decode(*codecs.store(x, jnp.dtype("int8"), fine)) - x) / size
+        np.float64(codecs.decode(codecs.convert(x, jnp.dtype("int8"), fine)) - x) / size
         for fine in (False, True)
     ]
     assert errors[1].std() < 0.4 * errors[0].std()
@@ -185,7 +186,7 @@ def test_fine_rows_are_unbiased_and_less_noisy(size):
 def test_fine_rows_decode_as_documented():
     codes, top = np.array([[0, 127, 95, 127 + 128]], np.uint8).view(np.int8), 127 * 8  # 1.0
     lowest = 2.0**-4 * (1 + 1 / 32)
-    decoded = codecs.decode(jnp.array(codes), jnp.array([-top - 4096], jnp.int16))
+    decoded = codecs.decode(codecs.Slot(jnp.array(codes), jnp.array([-top - 4096], jnp.int16)))
     assert_close(decoded, [[0, 1 - lowest, 0.5 - lowest, lowest - 1]], 0)
 
 

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import gradtx as g
-from gradtx.core import rounding
-from gradtx.core.norms import norm, stored_norm
+from gradtx.numerics import rounding
+from gradtx.numerics.norms import norm, stored_norm
 from tests.support import assert_close, assert_finite, assert_same, first_update, scan, step
 
 NARROW = ["bfloat16", "float16"]

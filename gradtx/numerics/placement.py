@@ -1,5 +1,6 @@
 """Dtypes and shardings: what arithmetic runs in, and where new arrays live."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx.core.trees import PyTree
+from gradtx.trees import PyTree
 
 
 def wide(dtype: Any) -> Any:
@@ -24,38 +25,73 @@ def widen(x: Any) -> jax.Array:
     return cast(x, wide(jax.typeof(x).dtype))
 
 
+def as_array(x: Any) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
 def cast(x: Any, dtype: Any) -> jax.Array:
     # Not jnp.asarray alone: it is slow enough to show in the tracing of a thousand leaves.
     is_ready = isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type
     return x if is_ready else jnp.asarray(x, dtype)
 
 
-@jax.jit
-def filled(like: jax.Array, value: Any) -> jax.Array:
-    """A wide array of `value`, with the shape and sharding of `like`."""
-    like = widen(like)
+@functools.partial(jax.jit, static_argnums=2)
+def filled(like: jax.Array, value: Any, dtype: Any) -> jax.Array:
+    """An array of `value`, with the shape and sharding of `like`."""
     # Not full_like: under jit with Auto mesh axes its result would be replicated.
-    return jnp.where(False, like, jnp.asarray(value, like.dtype))
+    value = jnp.asarray(value, dtype)
+    return jnp.where(jnp.isnan(like), value, value)
+
+
+def is_on_host(x: Any) -> bool:
+    return bool(jax.typeof(x).memory_space == jax.memory.Space.Host)
+
+
+def on_device(x: Any) -> Any:
+    """`x`, brought in if it is offloaded to the host's memory."""
+    return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
+
+
+def near(tree: PyTree, param: Any) -> Any:
+    """`tree`, offloaded to the host's memory if `param` is."""
+    return jax.device_put(tree, jax.memory.Space.Host) if is_on_host(param) else tree
 
 
 def conform(new: Any, old: Any) -> Any:
-    """`new` with the dtype and the explicit sharding of `old`."""
+    """`new` with the dtype, the explicit sharding and the memory space of `old`."""
     have, want = jax.typeof(new), jax.typeof(old)
     if have.dtype != want.dtype or have.weak_type:
         drops_imaginary_part = jnp.iscomplexobj(new) and not jnp.iscomplexobj(old)
         new = jnp.asarray(new.real if drops_imaginary_part else new, want.dtype)
     if have.sharding.spec != want.sharding.spec and want.sharding.mesh.explicit_axes:
         new = jax.sharding.reshard(new, want.sharding)
+    if have.memory_space != want.memory_space:
+        new = jax.device_put(new, want.memory_space)
     return new
 
 
-def settled(x: PyTree) -> Any:
-    """`x`, which on a CPU is stored first and then read, not computed again by each reader.
+def whole(x: Any) -> Any:
+    """`x` on every device, if Explicit mesh axes would refuse to slice or join it otherwise."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
 
-    The CPU has no kernels with several outputs. A reader that recomputed a new state value would
-    need the old one, which then could not be overwritten in place.
-    """
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+def spread(x: jax.Array, param: Any) -> jax.Array:
+    """`x`, split along the first axis that divides over all the devices of `param`."""
+    is_concrete = not isinstance(param, jax.core.Tracer)
+    mesh = getattr(param.sharding, "mesh", None) if is_concrete else jax.typeof(param).sharding.mesh
+    if mesh is None or mesh.size <= 1 or mesh.manual_axes:
+        return x
+    axis = next((axis for axis, n in enumerate(x.shape) if n % mesh.size == 0), None)
+    if axis is None:
+        return x
+    home = NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
+    if is_concrete:
+        return jax.device_put(x, home)  # type: ignore[no-any-return]
+    constrain = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
+    return constrain(x, home)  # type: ignore[no-any-return]
 
 
 def on_mesh(x: Any) -> bool:
@@ -63,18 +99,9 @@ def on_mesh(x: Any) -> bool:
     return bool(jax.typeof(x).sharding.mesh.size > 1)
 
 
-def manual_axes(x: Any) -> tuple[str, ...]:
-    """The `shard_map` axes over which `x` is one shard of a larger array."""
+def varying_axes(x: Any) -> tuple[str, ...]:
+    """The `shard_map` axes along which `x` differs from device to device."""
     return tuple(sorted(jax.typeof(x).manual_axis_type.varying))
-
-
-def is_whole(x: Any) -> bool:
-    """Whether every device is known to hold all of `x`."""
-    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        return x.is_fully_replicated
-    sharding = jax.typeof(x).sharding
-    hidden = on_mesh(x) and sharding.mesh.auto_axes
-    return not (hidden or any(sharding.spec) or manual_axes(x))
 
 
 def auto_sharded(function: Callable[..., Any], *args: Any, like: PyTree) -> Any:
@@ -97,7 +124,7 @@ def beside(state: PyTree, param: Any) -> PyTree:
         return state
     if not param.committed:
         return state
-    home = param.sharding
+    home = param.sharding.with_memory_kind("device")
     if isinstance(home, NamedSharding):
         home = NamedSharding(home.mesh, PartitionSpec())
 

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx.core import placement, trees
-from gradtx.core.trees import PyTree
+from gradtx import trees
+from gradtx.numerics import placement, xla
+from gradtx.trees import PyTree
 
 _SMALL_LEAF = 4096
 _LEAVES_PER_BATCH = 32
@@ -87,8 +88,12 @@ def _in_one_loop(terms: Sums, axes: tuple[int, ...]) -> Sums:
 @functools.partial(jax.jit, static_argnums=1)
 def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
     terms = _three_squares(x)
+    if placement.on_mesh(x) and len(axes) > 1:
+        # Three sums of one array share a kernel, and three of their rows' sums would not.
+        rows = jnp.stack([jnp.sum(term, axes[-1]) for term in terms])
+        return tuple(jnp.sum(rows, [axis + 1 for axis in axes[:-1]]))
     if placement.on_mesh(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
-        return tuple(total(term, axes) for term in terms)
+        return tuple(jnp.sum(term, axes) for term in terms)
     while axes:
         run = axes if terms[0].size <= _LONGEST_RUN else axes[-1:]
         terms, axes = _in_one_loop(terms, run), axes[: -len(run)]
@@ -111,13 +116,6 @@ def _best_root(sums: Sums) -> jax.Array:
     return jnp.sqrt(best) * undo.astype(best.dtype)
 
 
-def total(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
-    """The sum of `x`; inside `shard_map`, over all its shards."""
-    shards = placement.manual_axes(x)
-    result = jnp.sum(x, axes)
-    return lax.psum(result, shards) if shards else result
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     sums = functools.partial(_three_sums, axes=axes)
@@ -132,7 +130,7 @@ def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def _norm_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     length = _norm(*primals, axes)
     direction = quotient(primals[0], jnp.expand_dims(length, axes))
-    return length, total((direction.conj() * tangents[0]).real, axes)
+    return length, jnp.sum((direction.conj() * tangents[0]).real, axes)
 
 
 def norm(x: jax.Array, axis: int | Sequence[int] | None = None) -> jax.Array:
@@ -148,27 +146,18 @@ def stored_norm(x: jax.Array) -> jax.Array:
     return _global_norm([x])
 
 
-def rms(x: jax.Array, norm: Callable[[jax.Array], jax.Array] = norm) -> jax.Array:
-    shards = math.prod(lax.axis_size(axis) for axis in placement.manual_axes(x))
-    return norm(x) / math.sqrt(x.size * shards)
-
-
-def global_norm(updates: PyTree) -> jax.Array:
-    """The Euclidean norm of all real and complex leaves together, in float32 or wider.
-
-    >>> round(float(gradtx.global_norm({"a": jnp.array([3e19]), "b": jnp.array([4e19])})) / 1e19, 4)
-    5.0
-    """
+def tree_norm(updates: PyTree) -> jax.Array:
+    """The Euclidean norm of all real and complex leaves together, as this device holds them."""
     leaves = [x for x in jax.tree.leaves(updates) if trees.is_trainable(x)]
     return _compiled_global_norm(leaves) if leaves else jnp.zeros(())
 
 
 def norm_in_a_loop(updates: PyTree) -> jax.Array:
-    """`global_norm`, with no derivative. In a compiled loop a branch pays even for a small tree."""
+    """`tree_norm`, with no derivative. In a compiled loop a branch pays even for a small tree."""
     leaves = [x for x in jax.tree.leaves(updates) if trees.is_trainable(x)]
     if not leaves or len(leaves) > _LEAVES_PER_BATCH or not _is_small(leaves):
-        return global_norm(leaves)
-    return lax.platform_dependent(leaves, cpu=_hopeful, default=global_norm)  # type: ignore[no-any-return]
+        return tree_norm(leaves)
+    return lax.platform_dependent(leaves, cpu=_hopeful, default=tree_norm)  # type: ignore[no-any-return]
 
 
 def _is_small(leaves: list[jax.Array]) -> bool:
@@ -177,12 +166,12 @@ def _is_small(leaves: list[jax.Array]) -> bool:
 
 def _careful(leaves: list[jax.Array]) -> jax.Array:
     sums = [_three_sums(x, tuple(range(x.ndim))) for x in leaves]
-    return _best_root(tuple(_add_up(each) for each in zip(*sums, strict=True)))
+    return _best_root(tuple(add_up(each) for each in zip(*sums, strict=True)))
 
 
 def _hopeful(leaves: list[jax.Array]) -> jax.Array:
     """One sum, and three only if that fails. On a CPU the three cost four times as much."""
-    plain = _add_up([_sum_of_squares(x) for x in leaves])
+    plain = add_up([_sum_of_squares(x) for x in leaves])
     return lax.cond(_is_safe(plain), lambda: jnp.sqrt(plain), lambda: _careful(leaves))  # type: ignore[no-any-return]
 
 
@@ -224,14 +213,14 @@ def _joined(leaves: list[jax.Array]) -> jax.Array:
 @jax.jit
 def _sum_of_squares(x: jax.Array) -> jax.Array:
     # The barrier keeps the cast apart from the step's own, which XLA would otherwise store.
-    return total(square(placement.widen(placement.settled(x) if x.dtype.itemsize < 4 else x)))
+    return jnp.sum(square(placement.widen(xla.stored(x) if x.dtype.itemsize < 4 else x)))
 
 
-def _add_up(scalars: Sequence[jax.Array]) -> jax.Array:
-    return scalars[0] if len(scalars) == 1 else jnp.sum(jnp.stack(scalars))
+def add_up(scalars: Sequence[jax.Array]) -> jax.Array:
+    return scalars[0] if len(scalars) == 1 else jnp.sum(jnp.stack([*scalars] or [0.0]))
 
 
 def dot(left: PyTree, right: PyTree) -> jax.Array:
     """The real inner product of two trees."""
     pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
-    return _add_up([total((a.conj() * b).real) for a, b in pairs])
+    return add_up([jnp.sum((a.conj() * b).real) for a, b in pairs])

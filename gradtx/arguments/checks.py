@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 Schedule: TypeAlias = Callable[[Any], chex.Numeric]
-Scalar: TypeAlias = chex.Numeric | Schedule
+ScalarOrSchedule: TypeAlias = chex.Numeric | Schedule
 
 MAX_STEP = 2**31 - 1  # steps are counted in int32
 
@@ -28,7 +28,7 @@ class Range:
 
     def check(self, name: str, value: Any) -> Any:
         """Returns `value` as a Python number, unless it is traced or a schedule."""
-        if callable(value) and self.scheduled and not self.whole:
+        if callable(value) and self.scheduled:
             return value
         if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array):
             raise TypeError(f"{name} must be {self.words}, but got {value!r}.")
@@ -50,13 +50,13 @@ _POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
 _FRACTION = Range("a number in [0, 1]", lambda x: 0 <= x <= 1)
 
 # A number, a traced value or a schedule.
-Finite: TypeAlias = Annotated[Scalar, _FINITE]
-NonNegative: TypeAlias = Annotated[Scalar, _NON_NEGATIVE]
-Positive: TypeAlias = Annotated[Scalar, _POSITIVE]
-Fraction: TypeAlias = Annotated[Scalar, _FRACTION]
-Decay: TypeAlias = Annotated[Scalar, Range("a number in [0, 1)", lambda x: 0 <= x < 1)]
-Limit: TypeAlias = Annotated[Scalar, Range("a number, 0 or more", lambda x: x >= 0)]
-Bound: TypeAlias = Annotated[Scalar, Range("a number", lambda x: not math.isnan(x))]
+Finite: TypeAlias = Annotated[ScalarOrSchedule, _FINITE]
+NonNegative: TypeAlias = Annotated[ScalarOrSchedule, _NON_NEGATIVE]
+Positive: TypeAlias = Annotated[ScalarOrSchedule, _POSITIVE]
+Fraction: TypeAlias = Annotated[ScalarOrSchedule, _FRACTION]
+Decay: TypeAlias = Annotated[ScalarOrSchedule, Range("a number in [0, 1)", lambda x: 0 <= x < 1)]
+Limit: TypeAlias = Annotated[ScalarOrSchedule, Range("a number, 0 or more", lambda x: x >= 0)]
+Bound: TypeAlias = Annotated[ScalarOrSchedule, Range("a number", lambda x: not math.isnan(x))]
 
 # A number or a traced value.
 Value: TypeAlias = Annotated[Any, dataclasses.replace(_FINITE, scheduled=False)]
@@ -64,10 +64,17 @@ Factor: TypeAlias = Annotated[Any, dataclasses.replace(_NON_NEGATIVE, scheduled=
 Divisor: TypeAlias = Annotated[Any, dataclasses.replace(_POSITIVE, scheduled=False)]
 Share: TypeAlias = Annotated[Any, dataclasses.replace(_FRACTION, scheduled=False)]
 
-STEPS = Range(f"a whole number from 0 to {MAX_STEP}", lambda n: 0 <= n <= MAX_STEP, whole=True)
-COUNT = Range(f"a whole number from 1 to {MAX_STEP}", lambda n: 1 <= n <= MAX_STEP, whole=True)
+
+def _whole(least: int, most: int) -> Range:
+    words = f"a whole number from {least} to {most}"
+    return Range(words, lambda n: least <= n <= most, whole=True, scheduled=False)
+
+
+STEPS, COUNT = _whole(0, MAX_STEP), _whole(1, MAX_STEP)
 Steps: TypeAlias = Annotated[int, STEPS]
 Count: TypeAlias = Annotated[int, COUNT]
+Seed: TypeAlias = Annotated[int, _whole(0, 2**32 - 1)]
+ScheduledCount: TypeAlias = Annotated[Any, dataclasses.replace(COUNT, scheduled=True)]
 
 
 def range_of(annotation: Any) -> Range | None:

@@ -1,0 +1,1 @@
+"""The arguments of constructors: their checks, their record and their help text."""

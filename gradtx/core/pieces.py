@@ -1,0 +1,92 @@
+"""The public way to write a piece: `leafwise` and `join`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gradtx.core.pair import piece
+from gradtx.core.rules import Rule
+from gradtx.core.stage import Stage
+
+
+@piece
+def leafwise(
+    rule: Callable[..., Any],
+    buffers: Mapping[str, Any] | None = None,
+    *,
+    scalars: Mapping[str, Any] | None = None,
+    prepare: Callable[..., Any] | None = None,
+    elementwise: bool = False,
+    makes_step: bool | None = None,
+    costly: bool = False,
+    **arguments: Any,
+) -> Stage:
+    """Makes a transformation from a rule for one array.
+
+    gradtx lifts the rule to trees, and takes care of dtypes, schedules, skipped leaves, sharding,
+    `compress` and `packed`. All arrays that the rule sees are float32 or wider.
+
+    Args:
+        rule: `rule(g, *buffers, **arguments)` returns the update, or `(update, *buffers)` if it has
+            buffers. It gets only the keywords that it names. It may also name `param`, the
+            parameter, and `count`, the number of earlier steps that this parameter took.
+
+    Examples:
+        >>> def signum(g, m, decay):
+        ...     m = decay * m + (1 - decay) * g
+        ...     return jnp.sign(m), m
+        >>> tx = gradtx.leafwise(signum, {"momentum": 0.0}, decay=0.9, elementwise=True)
+        >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.ones(2)))[0]
+        Array([ 1., -1.], dtype=float32)
+    """
+    return Rule(
+        rule,
+        buffers,
+        arguments,
+        scalars=scalars,
+        prepare=prepare,
+        elementwise=elementwise,
+        makes_step=makes_step,
+        costly=costly,
+    )
+
+
+@piece
+def join(
+    rule: Callable[..., Any],
+    buffers: Mapping[str, Any] | None = None,
+    *,
+    into: str | None = None,
+    scalars: Mapping[str, Any] | None = None,
+    prepare: Callable[..., Any] | None = None,
+    elementwise: bool = False,
+    makes_step: bool | None = None,
+    costly: bool = False,
+    **arguments: Any,
+) -> Stage:
+    """Turns the branches of a `fork` back into one tree, with a rule for one array.
+
+    Args:
+        rule: As in `leafwise`, but its first arguments name the branches that it reads. What
+            `prepare` hands it must come after a `*`.
+        into: Makes the result this branch of the record, and keeps the other branches.
+
+    Examples:
+        >>> two_speeds = gradtx.chain(
+        ...     gradtx.fork(fast=gradtx.momentum(0.5), slow=gradtx.momentum(0.75)),
+        ...     gradtx.join(lambda fast, slow, alpha: fast + alpha * slow, alpha=2.0),
+        ... )
+        >>> float(two_speeds.update(4.0, two_speeds.init(0.0))[0])
+        4.0
+    """
+    return Rule(
+        rule,
+        buffers,
+        arguments,
+        scalars=scalars,
+        prepare=prepare,
+        elementwise=elementwise,
+        makes_step=makes_step,
+        costly=costly,
+        joins=True,
+        into=into,
+    )

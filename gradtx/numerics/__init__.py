@@ -1,0 +1,1 @@
+"""Arithmetic that is right at the ends of the float range, on any device."""

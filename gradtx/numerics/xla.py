@@ -1,0 +1,89 @@
+"""Identities that steer XLA. None changes a result; tests/numerics/test_xla.py pins what each saves."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_FILLS_A_GPU = 2**21
+
+
+def _on_cpu(x: Any) -> Any:
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def stored(x: Any) -> Any:
+    """`x`, which a CPU writes to memory once and then reads, where it would compute it again.
+
+    The CPU has no kernels with several outputs. A reader that recomputed a new state value would
+    need the old one, which then could not be overwritten in place.
+    """
+    return _on_cpu(x)
+
+
+def operand(constant: Any) -> Any:
+    """A constant that a CPU kernel takes as an argument, so that equal leaves share one kernel."""
+    return _on_cpu(constant)
+
+
+def unfused(x: Any) -> Any:
+    """`x`, computed by a kernel of its own, so that no reader's kernel repeats the work."""
+    return lax.optimization_barrier(x)
+
+
+def ahead(tree: Any) -> Any:
+    """`tree`, whose arrays an accelerator computes first, so that their sources can be reused."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not (arrays := {at: x for at, x in enumerate(leaves) if isinstance(x, jax.Array)}):
+        return tree
+    arrays = lax.platform_dependent(arrays, cpu=lambda x: x, default=lax.optimization_barrier)
+    return structure.unflatten([arrays.get(at, x) for at, x in enumerate(leaves)])
+
+
+def distinct(x: jax.Array, step: jax.Array) -> jax.Array:
+    """`x` times a 1 that XLA cannot see through.
+
+    XLA merges equal computations, and then stores a result that two kernels read. Computing it
+    twice is cheaper, and what is computed from a distinct `x` does not get merged.
+    """
+    return x * (step >= 0).astype(x.dtype)
+
+
+def computed(x: Any, old: Any, step: jax.Array) -> jax.Array:
+    """`x`, on its way into the state. A bare constant would take two copying kernels."""
+    return jnp.where(step >= 0, x, old)
+
+
+def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
+    """`arrays`, each of which seems to depend on all others of its shape.
+
+    A GPU merges small kernels only if they read the same array.
+    """
+
+    def tied(x: jax.Array) -> jax.Array:
+        for other in arrays:
+            if other is not x and jax.typeof(other) == jax.typeof(x):
+                x = jnp.where(step >= 0, x, other)
+        return x
+
+    if len(arrays) < 2:
+        return arrays
+    return lax.platform_dependent(cpu=lambda: arrays, default=lambda: [*map(tied, arrays)])  # type: ignore[no-any-return]
+
+
+def row_maximum(x: jax.Array) -> jax.Array:
+    """`x.max(-1)`, with no temporary for `x`.
+
+    A small array has too few rows to fill a GPU, so XLA would compute all of it in a kernel of its
+    own, and store it. Short stretches of the rows are many enough.
+    """
+    devices = max(jax.typeof(x).sharding.mesh.size, 1)
+    stretch = next((n for n in (128, 64, 32) if x.shape[-1] % (n * devices) == 0), None)
+    if stretch is None or x.size >= _FILLS_A_GPU * devices or any(jax.typeof(x).sharding.spec):
+        return x.max(-1)
+
+    def in_two_steps(x: jax.Array) -> jax.Array:
+        return unfused(x.reshape(*x.shape[:-1], -1, stretch).max(-1)).max(-1)  # type: ignore[no-any-return]
+
+    return lax.platform_dependent(x, cuda=in_two_steps, default=lambda x: x.max(-1))  # type: ignore[no-any-return]

@@ -1,0 +1,40 @@
+"""Reading the states of earlier releases. docs/state.md describes each format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx import trees
+from gradtx.storage.store import State
+
+
+def checked_state(state: Any) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping) or "step" not in state or "master" not in state:
+        found = (
+            f"has the keys {trees.listed(map(str, state))}"
+            if isinstance(state, Mapping)
+            else f"is a {type(state).__name__}"
+        )
+        raise TypeError(
+            f"This is not a gradtx state, which is a dict with 'step' and 'master'. It {found}. "
+            "From a whole checkpoint, pass the optimizer's part. For Optax's, use from_optax."
+        )
+    return state
+
+
+def with_evaluation_weights(state: Mapping[str, Any]) -> State:
+    """Formats 1 and 2 had no ":eval" entries. They show by one count for all parameters."""
+    added = {}
+    for key in state:
+        prefix, slash, name = key.rpartition("/")
+        if name not in ("average_correction", "slow_count", "iterate_weights"):
+            continue
+        scalars = trees.present(state[key])
+        if not any(map(np.ndim, scalars.values())):
+            buffer = name.partition("_")[0]
+            priority = {"iterate": 1, "slow": 2, "average": 3}[buffer]
+            weight = 1 - 1 / scalars["b1"] if buffer == "iterate" else jnp.ones(())
+            added[f"{prefix}{slash}{buffer}:eval_{priority}"] = weight
+    return added | dict(state)

@@ -1,0 +1,1 @@
+"""How the state is laid out: mirrors, fewer bits, packs and the master copy."""

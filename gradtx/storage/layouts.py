@@ -1,0 +1,103 @@
+"""Between a buffer as it is stored, compressed or packed, and plain arrays by path.
+
+A state describes its own layout, so this works on a checkpoint that was restored with no target.
+Its "packs" entries map each pack's name to its members' paths, and hold no arrays.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx import trees
+from gradtx.storage import codecs
+from gradtx.storage.codecs import Slot
+from gradtx.storage.leaves import pack, unpack
+from gradtx.storage.store import PACKED, SCALES, State
+from gradtx.trees import Leaves
+
+
+def is_layout(key: str) -> bool:
+    """Whether an entry only says how others are stored, or holds a part of another."""
+    return key.endswith((PACKED, SCALES)) or bool(re.fullmatch(r"(.*/)?packs(_\d+)?", key))
+
+
+def packs_in(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    layouts = (
+        x for key, x in state.items() if is_layout(key) and not key.endswith((PACKED, SCALES))
+    )
+    return {name: sorted(members) for packs in layouts for name, members in packs.items()}
+
+
+def stored(state: Mapping[str, Any], key: str) -> dict[str, Slot]:
+    """The arrays of one entry as they are, by path or by the name of a pack."""
+    scales = trees.present(state.get(key + SCALES))
+    values = trees.present(state.get(key)) | trees.present(state.get(key + PACKED))
+    return {path: Slot(x, scales.get(path)) for path, x in values.items()}
+
+
+def owner(path: str, params: Mapping[str, Any]) -> str | None:
+    """The parameter that an array of the state is for. A buffer may hold several for each."""
+    return next((above for above in trees.ancestors(path) if above in params), None)
+
+
+def covered(state: Mapping[str, Any], key: str, params: Leaves) -> set[str]:
+    """The parameters for which an entry has arrays."""
+    packs = packs_in(state)
+    owners = (owner(path, packs | params) for path in stored(state, key))
+    return {path for name in owners if name for path in packs.get(name, [name])}
+
+
+def expand(state: Mapping[str, Any], key: str, params: Leaves) -> dict[str, Slot]:
+    """The arrays of one entry by path, unpacked but still in their codes."""
+    packs, found = packs_in(state), {}
+    for path, slot in stored(state, key).items():
+        name, slash, rest = path.partition("/")
+        if name not in packs:
+            found[path] = slot
+            continue
+        members, packing = packs[name], name.partition("_")[0]
+        shapes = [jnp.shape(params.get(member, 0)) for member in members]
+        if packing == "flat" and sum(map(math.prod, shapes)) != slot.values.size:
+            raise ValueError(f"The parameters {members} no longer fit their pack in {key!r}.")
+        pieces = unpack(packing, slot.values, shapes)
+        found |= {m + slash + rest: Slot(x) for m, x in zip(members, pieces, strict=True)}
+    return found
+
+
+def contract(state: State, key: str, slots: Mapping[str, Slot]) -> State:
+    """The entries of `state` for `key`, holding `slots` in their own format and placement."""
+    packs, values, scales = packs_in(state), {}, {}
+    for path, old in stored(state, key).items():
+        name, slash, rest = path.partition("/")
+        if name in packs:
+            members = [codecs.decode(slots[member + slash + rest]) for member in packs[name]]
+            slot = Slot(pack(name.partition("_")[0], [jnp.asarray(x) for x in members]))
+        else:
+            slot = slots[path]
+        values[path], scales[path] = jax.tree.map(_placed, _recoded(slot, old), old)
+    entries = {
+        key + suffix: trees.replace(state.get(key + suffix), x)
+        for suffix, x in (("", values), (PACKED, values), (SCALES, scales))
+    }
+    return {name: x for name, x in entries.items() if name in state}
+
+
+def _recoded(slot: Slot, like: Slot) -> Slot:
+    """`slot` in the format of `like`. One that has that format already keeps every bit."""
+    slot, fine = jax.tree.map(jnp.asarray, slot), codecs.is_fine(like.scales)
+    if slot.values.dtype == like.values.dtype and jnp.all(codecs.is_fine(slot.scales) == fine):
+        return slot
+    if not like.is_coded:
+        return Slot(jnp.asarray(codecs.decode(slot), like.values.dtype))
+    return codecs.convert(codecs.decode(slot).astype(jnp.float32), like.values.dtype, fine)
+
+
+def _placed(x: jax.Array, like: jax.Array) -> Any:
+    if isinstance(like, jax.core.Tracer):
+        return x
+    # A copy, since the caller may go on to donate either state.
+    return jax.device_put(x, like.sharding, may_alias=False) if like.committed else jnp.array(x)

@@ -1,0 +1,112 @@
+"""The state during one update: one load and one store, whatever the layout.
+
+A buffer of the parameter's shape mirrors the parameter tree under its own key. A buffer of any
+other shape is a flat dict by path, since Flax NNX would copy the parameter's sharding onto
+whatever mirrors the tree. Two companions may go with either, each a flat dict: "<key>:packed" for
+packs, and "<key>:scales" for int8 rows.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from gradtx import trees
+from gradtx.numerics import placement
+from gradtx.selectors import Tree
+from gradtx.storage.codecs import Slot
+
+State: TypeAlias = dict[str, Any]
+Slots: TypeAlias = dict[str, Slot]
+
+PACKED = ":packed"
+SCALES = ":scales"
+MEND = "Call tx.init(params) to start again, or gradtx.carry_over(state, tx, params) to go on."
+
+
+def new_buffer(key: str, slots: Slots, tree: Tree, mirrors: bool) -> State:
+    """The state entries of a buffer."""
+    values = {path: slot.values for path, slot in slots.items()}
+    scales = {path: slot.scales for path, slot in slots.items() if slot.scales is not None}
+    if mirrors:
+        packs = {path: x for path, x in values.items() if path not in tree.leaves}
+        is_empty = len(packs) == len(values) and not tree.is_placeholder
+        own = None if is_empty else tree.mirror(values)
+    else:
+        # To optax.tree_map_params, a leaf in the placeholder's state means "unlike the parameters".
+        own, packs = jnp.zeros(()) if tree.is_placeholder else values, {}
+    return {key: own} | {key + suffix: x for suffix, x in ((PACKED, packs), (SCALES, scales)) if x}
+
+
+class Store:
+    """Reads see earlier writes. `finish` gives the next state, typed as the last one was."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.state = state
+        self.scalars: State = {}
+        self.buffers: dict[str, Slots] = {}
+        self._found: dict[str, Slots] = {}
+        self._mirrors: dict[str, bool] = {}
+
+    def entry(self, key: str) -> Any:
+        if key not in self.state:
+            raise ValueError(
+                f"The state has no entry {key!r}, so another transformation made it. {MEND}"
+            )
+        return self.state[key]
+
+    def load(self, key: str) -> Any:
+        if key in self.scalars:
+            return self.scalars[key]
+        return jax.tree.map(lambda x: placement.on_device(jnp.asarray(x)), self.entry(key))
+
+    def save(self, key: str, value: Any) -> None:
+        self.scalars[key] = value
+
+    def slots(self, key: str, mirrors: bool) -> Slots:
+        """A buffer, by path or by the name of a pack."""
+        if key not in self._found:
+            values = trees.present(self.entry(key)) if mirrors else self.entry(key)
+            values = values if isinstance(values, Mapping) else {}  # for a tree with no leaves
+            values = values | self.state.get(key + PACKED, {})
+            scales = self.state.get(key + SCALES, {})
+            found = {path: Slot(x, scales.get(path)) for path, x in values.items()}
+            for path, slot in found.items():
+                if mirrors and slot.scales is None and jax.typeof(slot.values).dtype == jnp.int8:
+                    raise ValueError(
+                        f"The state's {key!r} is int8 at {path!r}, but its scales are gone. Restore "
+                        "the checkpoint with no target, and pass it through gradtx.carry_over."
+                    )
+            self._found[key], self._mirrors[key] = found, mirrors
+        return self._found[key] | self.buffers.get(key, {})
+
+    def slot(self, key: str, name: str) -> Slot:
+        """One leaf's part of a buffer that has been read before."""
+        return self.buffers.get(key, {}).get(name) or self._found[key][name]
+
+    def save_slots(self, key: str, slots: Slots) -> None:
+        if slots:
+            self.buffers[key] = self.buffers.get(key, {}) | slots
+
+    def branch(self) -> "Store":
+        """A store that starts as this one, and whose writes stay its own."""
+        other = copy.copy(self)
+        other.scalars, other.buffers = dict(self.scalars), dict(self.buffers)
+        return other
+
+    def finish(self) -> State:
+        changes = dict(self.scalars)
+        for key, slots in self.buffers.items():
+            values = {path: slot.values for path, slot in slots.items()}
+            if not self._mirrors[key]:
+                changes[key] = self.state[key] | values
+            elif self.state[key] is not None:
+                changes[key] = trees.replace(self.state[key], values)
+            scales = {path: slot.scales for path, slot in slots.items()}
+            for name, new in ((key + PACKED, values), (key + SCALES, scales)):
+                if name in self.state:
+                    changes[name] = {p: new.get(p, old) for p, old in self.state[name].items()}
+        typed = {k: jax.tree.map(placement.conform, x, self.state[k]) for k, x in changes.items()}
+        return {**self.state, **typed}

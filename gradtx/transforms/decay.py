@@ -1,0 +1,44 @@
+"""Pulling the weights towards zero."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.arguments.checks import NonNegative, is_zero
+from gradtx.core.combinators import identity, on
+from gradtx.core.declarations import Hyperparameter
+from gradtx.core.pair import GradientTransformation, piece
+from gradtx.selectors import Selector
+from gradtx.transforms.shorthand import per_element
+
+
+@piece
+def add_decayed_weights(
+    weight_decay: NonNegative = 0.0, mask: Selector = None, *, cautious: bool = False
+) -> GradientTransformation:
+    """Adds weight decay to a direction. It must come before the learning rate.
+
+        u = g + weight_decay · p
+
+    First in a chain, it is L2 regularization. After the adaptive scaling, it is decoupled weight
+    decay, as in AdamW (Loshchilov and Hutter, 2019).
+
+    Args:
+        cautious: Decays only the elements that the step moves towards zero anyway, which are those
+            with g · p ≥ 0. The decay then never works against the step.
+
+    Examples:
+        >>> tx = gradtx.add_decayed_weights(0.5, cautious=True)
+        >>> params = jnp.array([4.0, -4.0])
+        >>> tx.update(jnp.ones(2), tx.init(params), params)[0].tolist()
+        [3.0, 1.0]
+    """
+
+    def rule(g: Array, param: Array, rate: Any) -> Any:
+        if cautious:
+            param = jnp.where((jnp.sign(g).conj() * param).real >= 0, param, 0)
+        return g + rate * param
+
+    decay = per_element(rule, rate=Hyperparameter(weight_decay, "weight_decay"))
+    return on(mask, identity() if is_zero(weight_decay) else decay)

@@ -1,0 +1,101 @@
+"""States that released versions saved."""
+
+import jax
+import numpy as np
+import pytest
+from flax import serialization
+
+import gradtx as g
+from gradtx import trees
+from gradtx.storage import codecs, layouts
+from tests.fixtures import format_1, format_2
+from tests.support import assert_close, assert_same, scan
+
+CASES = [(each, name) for each in (format_1, format_2) for name in each.OPTIMIZERS]
+IDS = [f"{each.FILE.stem}-{name}" for each, name in CASES]
+# These keep more bits or fewer than they did, so their next steps differ by that noise.
+RECODED = {"int8 centered", "int8 accumulation"}
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def load(fixture, name):
+    saved = serialization.msgpack_restore(fixture.FILE.read_bytes())[name]
+    params = trees.replace(fixture.PARAMS, trees.present(saved["params"]))
+    return fixture.OPTIMIZERS[name], params, saved
+
+
+def assert_goes_on(fixture, tx, params, state, expected):
+    result, _ = scan(tx, params, fixture.STREAM, state, **format_2.EXTRA)
+    for path, want in trees.present(expected).items():
+        have, start = (np.float64(trees.present(tree)[path]) for tree in (result, params))
+        # Not equality: one fused multiply-add more or less may tip a stochastic rounding.
+        assert np.linalg.norm(have - np.float64(want)) <= 0.05 * np.linalg.norm(have - start), path
+
+
+@pytest.mark.parametrize(("fixture", "name"), CASES, ids=IDS)
+def test_carry_over_opens_it_whole(fixture, name):
+    tx, params, saved = load(fixture, name)
+    state = g.carry_over(saved["state"], tx, params)
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, tx.init(params))
+    for key in (key for key, buffer in tx.init.stage.names.items() if buffer):
+        old, new = (
+            layouts.expand(each, key, trees.flatten(params)) for each in (saved["state"], state)
+        )
+        decoded = ({path: codecs.decode(slot) for path, slot in x.items()} for x in (new, old))
+        assert_close(*decoded, 2**-7 if key == "mean_gradient" else 0, atol=0)
+    if name not in RECODED:
+        assert_goes_on(fixture, tx, params, state, saved["later"])
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name"),
+    [
+        (format_1, "plain"),
+        (format_1, "compact"),
+        (format_2, "int8 muon"),
+        (format_2, "int8 accumulation"),
+    ],
+)
+def test_the_usual_optimizers_go_on_from_flax_with_no_migration(fixture, name):
+    tx, params, saved = load(fixture, name)
+    state = serialization.from_state_dict(tx.init(params), saved["state"])
+    assert_goes_on(fixture, tx, params, state, saved["later"])
+
+
+@pytest.mark.parametrize("name", ["late", "int8 centered"])
+def test_the_others_ask_for_it(name):
+    tx, params, saved = load(format_2, name)
+    with pytest.raises(ValueError, match="carry_over"):
+        tx.update(params, serialization.from_state_dict(tx.init(params), saved["state"]), params)
+
+
+def test_the_late_counts_are_not_dropped():
+    _, params, saved = load(format_2, "late")
+    with pytest.raises(ValueError, match="bias_correction:from_3"):
+        g.carry_over(saved["state"], format_2.small(g.radam(0.2)), params)
+
+
+def test_an_old_average_is_still_evaluated():
+    tx, params, saved = load(format_2, "average")
+    expected = saved["state"]["average"]["a"]["kernel"].astype("bfloat16")
+    for state in (saved["state"], g.carry_over(saved["state"], tx, params)):
+        assert_same(g.eval_params(state, params)["a"]["kernel"], expected)
+
+
+def test_an_old_momentum_of_steps_is_renamed():
+    tx = g.lars(0.1)
+    params, state = scan(tx, format_2.PARAMS, format_2.STREAM)
+    old = {key.removesuffix("_of_steps"): x for key, x in state.items()}
+    with pytest.raises(ValueError, match=r"rename=\{'trace': 'trace_of_steps'\}"):
+        g.carry_over(old, tx, params)
+    assert_same(g.carry_over(old, tx, params, rename={"trace": "trace_of_steps"}), state)
+
+
+@pytest.mark.parametrize("name", ["int8 muon", "int8 centered"])
+def test_int8_loaded_into_a_plain_optimizer_is_an_error(name):
+    tx, params, saved = load(format_2, name)
+    plain = g.stochastic_rounding(tx.init.call.args[0].init.call.args[0])
+    with pytest.raises(ValueError, match="int8"):
+        plain.update(
+            params, serialization.from_state_dict(plain.init(params), saved["state"]), params
+        )
