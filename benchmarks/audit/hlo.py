@@ -84,7 +84,7 @@ class Program:
         if kind := _COLLECTIVE.match(each.opcode):
             sent = sum(body[name].size for name in each.operands)
             return Work(0, 1, collections.Counter({kind[0]: sent}))
-        if each.opcode == "fusion":
+        if each.opcode in ("fusion", "fusion-start"):
             return Work(_fused_bytes(self.computations[called[0]]), 1)
         if each.opcode in _SLICES:
             return Work(2 * each.size, 1)

@@ -4,6 +4,7 @@ A thousand leaves of two shapes are thus traced twice, however many rules the st
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
@@ -20,6 +21,8 @@ from gradtx.storage import codecs
 from gradtx.storage.leaves import Leaf
 from gradtx.storage.rewriting import Rewrite
 from gradtx.trees import Leaves
+
+_HUGE = 2**28  # leaves of this many elements are updated one after another
 
 
 def run_stretch(
@@ -41,6 +44,7 @@ def run_stretch(
     values |= {r: {} for r in results}
     step, compiled = ctx.step, dict[Hashable, Any]()
     seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
+    last_huge: list[jax.Array] = []
     for name in present:
         leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
         kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))
@@ -51,7 +55,11 @@ def run_stretch(
         inputs = {r: tree[name] for r, tree in sources.items() if name in tree}
         operands = [task and task.operands(name) for task in tasks]
         identity = leaf and _identity(name, leaf, ctx, operands, seeds)
+        is_huge = leaf is not None and math.prod(leaf.shape) >= _HUGE
+        if is_huge and last_huge:
+            operands = xla.after(last_huge, operands)
         outputs, written = compiled[kind](inputs, params.get(name), operands, identity, step)
+        last_huge = jax.tree.leaves(written) if is_huge else last_huge
         for register, x in outputs.items():
             values[register][name] = x
         for task, slots in zip(tasks, written, strict=True):

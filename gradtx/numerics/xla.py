@@ -87,3 +87,12 @@ def row_maximum(x: jax.Array) -> jax.Array:
         return unfused(x.reshape(*x.shape[:-1], -1, stretch).max(-1)).max(-1)  # type: ignore[no-any-return]
 
     return lax.platform_dependent(x, cuda=in_two_steps, default=lambda x: x.max(-1))  # type: ignore[no-any-return]
+
+
+def after(earlier: Any, x: Any) -> Any:
+    """`x`, which an accelerator reads only once `earlier` has been written.
+
+    XLA merges the kernels of equal leaves, whose results are then all in memory at once.
+    """
+    later = lambda x, earlier: lax.optimization_barrier((x, earlier))[0]  # noqa: E731
+    return lax.platform_dependent(x, earlier, cpu=lambda x, _: x, default=later)

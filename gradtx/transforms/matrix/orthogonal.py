@@ -85,7 +85,15 @@ class Orthogonalize(WholeTreeStage):
     def update(self, updates: Leaves, runner: Runner) -> Any:
         runner.scope.refuse_parts(True, [self.axes])
         run = functools.partial(self._run, self.facts(runner.scope)["axes"])
-        updates = {path: placement.widen(x) for path, x in updates.items()}
+        params = runner.scope.tree.leaves
+
+        def typed(path: str, x: Array) -> Array:
+            # A float32 copy of a large stack would be the peak of the whole step. Its gradient
+            # had no more digits than this.
+            is_large = x.size > ELEMENTS_PER_BATCH and params[path].dtype == jnp.bfloat16
+            return x.astype(jnp.bfloat16) if is_large else placement.widen(x)
+
+        updates = {path: typed(path, x) for path, x in updates.items()}
         return placement.auto_sharded(run, updates, like=updates)
 
     def _run(self, axes: dict[str, Axes], updates: Leaves) -> Leaves:

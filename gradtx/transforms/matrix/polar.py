@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.numerics import placement
 from gradtx.numerics.norms import norm, one_if_zero, square
 from gradtx.transforms.matrix.coefficients import (
     Coefficients,
@@ -86,9 +87,9 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: Any) -> A
     return x
 
 
-def _in_batches(function: Any, stack: Array, most: int) -> Array:
-    """`function` of at most `most` elements at a time, or of one matrix, in place."""
-    fitting = len(stack) if stack.ndim == 2 else max(most // math.prod(stack.shape[1:]), 1)
+def _in_batches(function: Any, stack: Array) -> Array:
+    """`function` of a few matrices at a time, in place."""
+    fitting = max(ELEMENTS_PER_BATCH // math.prod(stack.shape[1:]), 1)
     size = max(n for n in range(1, min(fitting, len(stack)) + 1) if len(stack) % n == 0)
     if size == len(stack):
         return function(stack)  # type: ignore[no-any-return]
@@ -100,10 +101,12 @@ def _in_batches(function: Any, stack: Array, most: int) -> Array:
     return lax.fori_loop(0, len(stack) // size, body, stack)  # type: ignore[no-any-return]
 
 
-def _polar(stack: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> Array:
-    iterate = functools.partial(_iterate, coefficients=coefficients, tight=tight, exact=stack.dtype)
-    result = _in_batches(iterate, _normalized(stack, dtype), ELEMENTS_PER_BATCH)
-    return result if dtype == stack.dtype else result.astype(stack.dtype) / _UNIT
+def _polar(x: Array, coefficients: Coefficients, tight: bool, dtype: Any) -> Array:
+    """With products in `dtype`, if the arithmetic is float32."""
+    wide = placement.widen(x)
+    dtype = dtype if wide.dtype == jnp.float32 else wide.dtype
+    result = _iterate(_normalized(wide, dtype), coefficients, tight, wide.dtype)
+    return (result if dtype == wide.dtype else result.astype(wide.dtype) / _UNIT).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -111,17 +114,13 @@ def polar_factors(matrices: Array, steps: int, coefficients: Coefficients | None
     """The approximate polar factor of each matrix in a stack."""
 
     def using(dtype: Any, derive: Any = polar_express) -> Any:
-        return functools.partial(
-            _polar,
-            coefficients=coefficients or derive(steps),
-            tight=coefficients is None,
-            dtype=dtype if matrices.dtype == jnp.float32 else matrices.dtype,
-        )
+        sequence, tight = coefficients or derive(steps), coefficients is None
+        return functools.partial(_polar, coefficients=sequence, tight=tight, dtype=dtype)
 
     return lax.platform_dependent(  # type: ignore[no-any-return]
         matrices,
         # One at a time stays in the cache.
         cpu=functools.partial(lax.map, using(jnp.float32, with_rational_start)),
-        tpu=using(jnp.bfloat16),
-        default=using(jnp.float16),
+        tpu=functools.partial(_in_batches, using(jnp.bfloat16)),
+        default=functools.partial(_in_batches, using(jnp.float16)),
     )
