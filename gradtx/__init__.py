@@ -1,6 +1,11 @@
 """Composable gradient transformations for JAX."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from gradtx import plots
+from gradtx.aliases import OptState, Params, Updates, for_optax_name
+from gradtx.arguments.checks import ScalarOrSchedule, Schedule
+from gradtx.backward.trainer import update_in_backward
 from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import along, chain, fork, identity, masked, named
 from gradtx.core.declarations import (
@@ -274,11 +279,26 @@ __all__ = [
     "fit",
     "minimize",
     "compare",
+    "update_in_backward",
     "Run",
     "sweep",
     "find_learning_rate",
     "find_spikes",
     "gradient_noise",
-    # Plots
+    # Types
+    "Params",
+    "Updates",
+    "OptState",
+    "Schedule",
+    "ScalarOrSchedule",
+    # Modules
     "plots",
+    "contrib",
 ]
+
+from gradtx import contrib  # it is written with the names above
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> NoReturn:
+        raise AttributeError(for_optax_name(name))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal
 
+from gradtx.arguments.checks import Finite, NonNegative, checked
 from gradtx.selectors import Tree
 from gradtx.storage.codecs import FORMATS
 
@@ -98,6 +99,7 @@ class Hyperparameter:
 
     def __post_init__(self) -> None:
         _one_of("role", self.role, ["learning_rate", "weight_decay", "multiplier"])
+        checked(self.role, Finite if self.role == "multiplier" else NonNegative, self.value)
 
 
 @dataclasses.dataclass(frozen=True)

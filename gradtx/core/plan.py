@@ -35,6 +35,7 @@ class Operation(NamedTuple):
 class Plan:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
+        self.limited: set[Register] = set()  # those whose squares are known to be finite
         self._numbers = itertools.count()
 
     def fresh(self, branches: Iterable[str] | None = None) -> Any:

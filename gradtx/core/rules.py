@@ -120,7 +120,7 @@ class Rule(Stage):
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
         if self.branches is None:
             value = one_tree(value, self)
-            if any(buffer.holds is None for buffer in self.buffers.values()):
+            if Trait.SQUARES in self.own_traits:
                 value = self.limit(plan, value, scope)
             return self.plan_on(plan, (value,), scope)
         record = with_branches(value, self.branches, self)
@@ -132,7 +132,10 @@ class Rule(Stage):
         """`value`, limited so that its squares are finite."""
         if isinstance(value, dict):
             return {name: Rule.limit(plan, x, scope, apart) for name, x in value.items()}
-        return plan.add("rule", scope.replace(stage=_LIMITS[apart]), (value,))
+        if value in plan.limited:
+            return value
+        plan.limited.add(result := plan.add("rule", scope.replace(stage=_LIMITS[apart]), (value,)))
+        return result
 
     def plan_on(self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any) -> Any:
         if not self.elementwise or self.declared(RandomKey):

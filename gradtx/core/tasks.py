@@ -129,10 +129,14 @@ class Task:
         key, size = self.scope.scalar_key(name), np.shape(jax.tree.leaves(before)[0])
         if size == ():
             absent = self.scope.leaves.keys() - present
-            if resting or any(np.ndim(tree.leaves.get(path, [])) for path in absent):
+            if (
+                resting
+                or self.ctx.complete
+                or any(np.ndim(tree.leaves.get(path, [])) for path in absent)
+            ):
                 raise ValueError(
                     f"The state's {key!r} is from gradtx 0.2 or earlier, and has one count for all "
-                    "parameters, but some of these do not train. Restore the checkpoint with no "
+                    "parameters, but these do not all train at once. Restore the checkpoint with no "
                     "target, and pass it through gradtx.carry_over(state, tx, params)."
                 )
             return None

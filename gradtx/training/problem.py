@@ -15,7 +15,6 @@ from gradtx.core.combinators import chain
 from gradtx.core.foreign import Foreign
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.stage import ALL_KEYWORDS
-from gradtx.numerics import placement
 from gradtx.numerics.norms import norm_in_a_loop
 from gradtx.optimizers.quasi_newton import lbfgs
 from gradtx.selectors import Tree
@@ -25,7 +24,7 @@ from gradtx.training.batching import count_examples
 from gradtx.training.losses import Loss
 from gradtx.transforms.line_search import value_and_grad_from_state
 from gradtx.trees import PyTree
-from gradtx.wrappers.guards import Guard, LossScale
+from gradtx.wrappers.guards import Guard, LossScaling
 
 Carry: TypeAlias = tuple[PyTree, State]
 
@@ -47,9 +46,7 @@ class Problem:
         """One step on the `rows` of `data`: all for `None`, or a vector, or one stacked batch."""
         params, state = carry
         root = driver.root_scope(self.stage, Tree(params))
-        scalers = [each for each in root.walk() if isinstance(each.stage, LossScale)]
-        scales = [state[each.key("loss_scale")] for each in scalers]
-        loss_scale = functools.reduce(jnp.minimum, scales) if scales else 1.0
+        scaling = LossScaling(root, state)
         remainder = self.remainder
         if remainder and self._reads_loss(carry):
             # A few examples' loss would look like a record or a spike, so the batch is filled up.
@@ -62,22 +59,15 @@ class Problem:
                 reused = value_and_grad_from_state(lambda p: self.loss(p, batch, None)[0])
                 loss, grads = reused(params, state=state)
                 return loss, None, jax.tree.map(jnp.conj, grads), share, size
-            return *self.loss.gradient(params, batch, key, share * loss_scale), share, size
+            return *self.loss.gradient(params, batch, key, share * scaling.scale), share, size
 
         def value_fn(params: PyTree) -> Any:
             return on_batch(lambda batch, share: share * self.loss(params, batch, key)[0])
 
         loss, aux, grads, share, size = on_batch(evaluate)
         trained = {path: x for path, x in trees.present(grads).items() if path in root.leaves}
-        record = {"loss": loss, "grad_norm": norm_in_a_loop(trained) / (share * loss_scale)}
-        if len(scalers) > 1 or (scalers and scalers[0].leaves.keys() != root.leaves.keys()):
-            # One loss has one scale, but each part of the optimizer expects its own.
-            expected = {p: x for each, x in zip(scalers, scales, strict=True) for p in each.leaves}
-            rescaled = {
-                p: placement.widen(x) * (expected.get(p, 1.0) / loss_scale)
-                for p, x in trained.items()
-            }
-            grads = trees.replace(grads, rescaled)
+        record = {"loss": loss, "grad_norm": norm_in_a_loop(trained) / (share * scaling.scale)}
+        grads = trees.replace(grads, scaling.expected(trained))
         keywords = {"value": loss, "grad": grads, "value_fn": value_fn}
         keywords |= {"weight": size} if "weight" in self.stage.keywords else {}
         updates, state = self.tx.update(grads, state, params, **keywords)

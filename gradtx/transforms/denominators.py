@@ -10,7 +10,7 @@ from gradtx.arguments.checks import Range, ScalarOrSchedule
 from gradtx.core.context import next_step
 from gradtx.core.declarations import Buffer
 from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics.norms import bounded, quotient, root, square
+from gradtx.numerics.norms import quotient, root, square
 from gradtx.transforms.clipping import clipped
 from gradtx.transforms.corrections import log_decay
 from gradtx.transforms.moments import Pair, average, over_root
@@ -72,7 +72,6 @@ def divide_by_earlier_root(
         return {"first": count == 0, "most": jnp.where(count == 0, 0.0, most)}
 
     def rule(g: Array, v: Array, *, decay: Any, eps: Any, first: Array, most: Array) -> Pair:
-        g = bounded(g)
         u = clipped(quotient(g, jnp.maximum(root(v), eps)), most)
         return u, jnp.where(first, square(g), average(v.real, square(g), decay))
 

@@ -1,5 +1,6 @@
 """Keeping a bad gradient from reaching the parameters and the state."""
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from gradtx.arguments.checks import Count, Divisor, Positive, Range
 from gradtx.core.context import next_step
 from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.runner import Runner
+from gradtx.core.stage import Scope
 from gradtx.core.wrapper import Wrapper
 from gradtx.numerics import placement
 from gradtx.numerics.norms import norm
@@ -163,3 +165,25 @@ def dynamic_loss_scale(
         (4.0, -3.0)
     """
     return LossScale(tx, initial_scale, period, factor, min_scale)
+
+
+class LossScaling:
+    """For a loop that differentiates the loss itself: what a composition expects of it."""
+
+    def __init__(self, root: Scope, state: Mapping[str, Any]) -> None:
+        scalers = [each for each in root.walk() if isinstance(each.stage, LossScale)]
+        scales = [state[each.key("loss_scale")] for each in scalers]
+        self.scale = functools.reduce(jnp.minimum, scales) if scales else 1.0  # of the one loss
+        self._own = {
+            path: x for each, x in zip(scalers, scales, strict=True) for path in each.leaves
+        }
+        self._is_mixed = len(scalers) > 1 or 0 < len(self._own) < len(root.leaves)
+
+    def expected(self, gradients: Leaves) -> Leaves:
+        """The gradients of the scaled loss, each at the scale that its own stages divide out."""
+        if not self._is_mixed:
+            return gradients
+        return {
+            p: placement.widen(x) * (self._own.get(p, 1.0) / self.scale)
+            for p, x in gradients.items()
+        }

@@ -1,0 +1,79 @@
+"""GaLore: project, run Adam, project back."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import gradtx
+
+
+def _is_tall(x: Array) -> bool:
+    return x.shape[0] >= x.shape[1]
+
+
+def _project(x: Array, basis: Array) -> Array:
+    # The basis has a row for each element of the longer side.
+    return basis.mT.conj() @ x if _is_tall(x) else x @ basis
+
+
+def _restore(y: Array, basis: Array, g: Array) -> Array:
+    return basis @ y if _is_tall(g) else y @ basis.mT.conj()
+
+
+def _groups(params: Any) -> Any:
+    return jax.tree.map(lambda x: "low_rank" if jnp.ndim(x) == 2 else "full", params)
+
+
+@gradtx.piece
+def galore(
+    learning_rate: gradtx.ScalarOrSchedule,
+    rank: int = 128,
+    update_proj_gap: int = 200,
+    scale: float = 1.0,
+    base_optimizer: gradtx.GradientTransformation | None = None,
+    weight_decay: gradtx.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+) -> gradtx.GradientTransformation:
+    """GaLore (Zhao et al., 2024): saves memory by keeping Adam's moments in a low-rank subspace.
+
+        p ← p - learning_rate · (scale · P adam(Pᵀ G) + weight_decay · p)
+
+    P holds the leading singular vectors of a recent gradient, on its longer side as in Optax.
+    Parameters that do not have two axes get plain Adam.
+
+    Args:
+        rank: The number of singular vectors.
+        update_proj_gap: The number of steps between two singular value decompositions.
+        scale: Multiplies the steps of the projected parameters.
+        base_optimizer: The direction to compute in the subspace, by default `scale_by_adam()`.
+
+    Examples:
+        >>> state = gradtx.contrib.galore(1e-3, rank=4).init({"w": jnp.ones((100, 50))})
+        >>> state["low_rank/m/momentum"]["w"].shape
+        (4, 50)
+    """
+    if rank < 1 or update_proj_gap < 1:
+        raise ValueError(f"rank and update_proj_gap must be 1 or more: {rank}, {update_proj_gap}.")
+
+    def first(param: Array) -> Array:
+        return jnp.zeros((max(param.shape), min(rank, *param.shape)), param.dtype)
+
+    def track(g: Array, basis: Array, count: Array) -> tuple[Array, Array]:
+        def decompose() -> Array:
+            u, _, vh = jnp.linalg.svd(jax.lax.stop_gradient(g), full_matrices=False)
+            return (u if _is_tall(g) else vh.mT.conj())[:, : basis.shape[1]]  # type: ignore[no-any-return]
+
+        return g, jax.lax.cond(count % update_proj_gap == 0, decompose, lambda: basis)
+
+    adam = gradtx.scale_by_adam() if base_optimizer is None else base_optimizer
+    basis = {"projector": gradtx.Buffer(first, "other", narrowest="bfloat16")}
+    low_rank = gradtx.in_basis(adam, basis, track, _project, _restore)
+    return gradtx.chain(
+        gradtx.partition(
+            {"low_rank": gradtx.chain(low_rank, gradtx.scale(scale)), "full": adam}, _groups
+        ),
+        gradtx.add_decayed_weights(weight_decay, mask),
+        gradtx.scale_by_learning_rate(learning_rate),
+    )
