@@ -52,13 +52,16 @@ def optimizer_step(case, tx, dtype):
 
 def training_step(case, tx, dtype):
     params, state, size = _start(case, tx, dtype)
-    rows = jax.ShapeDtypeStruct((case.devices, TOKENS + 1), "int32")
+    rows = jax.ShapeDtypeStruct((case.devices * max(case.microbatches, 1), TOKENS + 1), "int32")
     tokens = h100.placed(rows, case.devices, lambda x: jax.P("x"))
 
     def step(params, state, tokens):
         loss, grads = jax.value_and_grad(llama.loss)(params, tokens)
         return *_apply(tx, params, state, grads), loss
 
+    if case.microbatches and tx is case.tx:
+        functions = llama.embed, llama.block, llama.head
+        step = gradtx.update_in_backward(tx, *functions, microbatches=case.microbatches).step
     program = h100.compile_step(step, params, state, tokens)
     peak = h100.peak_bytes(program)
     return {"peak": peak / size, "GB": peak / 1e9}, program

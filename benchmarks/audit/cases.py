@@ -37,6 +37,7 @@ class Case:
     dtype: str = "float32"
     devices: int = 1
     bounds: dict = dataclasses.field(default_factory=dict)
+    microbatches: int = 0  # of `update_in_backward`; 0 is an ordinary step
     costly_share: float = 1.0  # how often a branch takes its costliest way
     spec_of: Callable = lambda x: jax.P(*[None] * (x.ndim - 2), *["x"] * (x.ndim > 1))
 
@@ -97,3 +98,10 @@ def training_steps():
         **narrow,
     )
     yield Case("accumulate, 6 bytes", lean(gradtx.accumulate(ours, 4)), **narrow)
+    layerwise = {"microbatches": 1, **narrow}
+    yield Case("in backward: AdamW, 4 bytes", lean(adamw(gradtx)), **layerwise)
+    yield Case("in backward: clip + AdamW, 4 bytes", lean(ours), **layerwise)
+    yield Case("in backward: clip + AdamW, 4 bytes", lean(ours), devices=8, **layerwise)
+    yield Case("in backward: the same, 8 micro-batches", lean(ours), microbatches=8, **narrow)
+    yield Case("in backward: clip + Muon, 3 bytes", lean(muon), **layerwise)
+    yield Case("in backward: clip + AdamW", ours, tree="8B", microbatches=1)

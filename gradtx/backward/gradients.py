@@ -3,6 +3,7 @@
 Each gives gradients as dicts by path, for the real and complex leaves only.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from gradtx import trees
 from gradtx.backward.model import Pass, floats
+from gradtx.numerics import placement, xla
 from gradtx.trees import Leaves, PyTree
 
 
@@ -24,9 +26,11 @@ class Backward:
         self.of_embed = run.read_by(run.embed, micro)
         self.of_blocks = run.read_by(run.block, layer, x, 0, micro)
         self.of_head = run.read_by(run.head, x, micro)
-        self.head_gradients, (losses, self.last_cotangent) = run.summed(
+        summed, (losses, self.last_cotangent) = run.summed(
             self._head, (last, run.batches)
         )
+        # They wait for the other passes, so they do that in the parameters' own dtypes.
+        self.head_gradients = xla.unfused(jax.tree.map(placement.conform, summed, self.of_head))
         self.loss = losses.mean() + own_loss
 
     def _head(self, item: Any) -> Any:
@@ -58,10 +62,10 @@ class Backward:
         return self.run.summed(one, (inputs, self.run.batches, cotangent))
 
     def embedding(self, cotangent: Leaves) -> Leaves:
-        def one(item: Any) -> Any:
-            def embed(shared: Leaves) -> Leaves:
-                return floats(self.run.embed(self.run.shared | shared, item[0]))
+        """For all micro-batches at once, since their activations are all there anyway."""
 
-            return jax.vjp(embed, self.of_embed)[1](item[1])[0], None
+        def embed(shared: Leaves) -> Leaves:
+            each = functools.partial(self.run.embed, self.run.shared | shared)
+            return floats(jax.vmap(each)(self.run.batches))
 
-        return self.run.summed(one, (self.run.batches, cotangent))[0]  # type: ignore[no-any-return]
+        return jax.vjp(embed, self.of_embed)[1](cotangent)[0]  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx import trees
-from gradtx.numerics import placement
+from gradtx.numerics import placement, xla
 from gradtx.trees import Leaves, PyTree
 
 
@@ -127,7 +127,7 @@ class Pass:
             y, losses = lax.map(run, (x, self.batches))
             return y, (x, losses.mean())
 
-        first = lax.map(lambda micro: self.embed(self.shared, micro), self.batches)
+        first = jax.vmap(lambda micro: self.embed(self.shared, micro))(self.batches)
         items = self.params.layers, jnp.arange(self.params.depth)
         last, (inputs, losses) = lax.scan(
             jax.checkpoint(layer) if rematerialize else layer, first, items
@@ -163,5 +163,5 @@ class Pass:
             return jax.tree.map(lambda a, b: a + placement.widen(b), total, gradients), more
 
         shapes = jax.eval_shape(function, first)[0]
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, placement.wide(x.dtype)), shapes)
+        zeros = jax.tree.map(lambda x: xla.fresh_zeros(x, placement.wide(x.dtype)), shapes)
         return lax.scan(add, zeros, items)

@@ -13,6 +13,7 @@ from gradtx.backward.totals import Totals
 from gradtx.core import driver
 from gradtx.core.apply import apply_updates
 from gradtx.core.stage import Stage
+from gradtx.numerics import xla
 from gradtx.selectors import Tree
 from gradtx.storage import layouts
 from gradtx.storage.store import PACKED, SCALES, State
@@ -61,7 +62,7 @@ class Parts:
             size = max(len(x) // self.stacked.depth, 1)
             return lax.dynamic_slice_in_dim(x, index * size, size)
 
-        return jax.tree.map(part, stacks)
+        return xla.copied_out(lambda: jax.tree.map(part, stacks), index)
 
     def put(self, stacks: PyTree, parts: PyTree, index: Any) -> PyTree:
         def write(x: jax.Array, part: jax.Array) -> jax.Array:

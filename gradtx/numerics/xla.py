@@ -1,9 +1,11 @@
 """Identities that steer XLA. None changes a result; tests/numerics/test_xla.py pins what each saves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 _FILLS_A_GPU = 2**21
@@ -73,20 +75,27 @@ def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
 
 
 def row_maximum(x: jax.Array) -> jax.Array:
-    """`x.max(-1)`, with no temporary for `x`.
+    """`x.max(-1)` of integers from 0 up, with no temporary for `x`.
 
-    A small array has too few rows to fill a GPU, so XLA would compute all of it in a kernel of its
+    A CPU fuses the work on `x` only into a reduction with several results. A small array has too few rows to fill a GPU, so XLA would compute all of it in a kernel of its
     own, and store it. Short stretches of the rows are many enough.
     """
     devices = max(jax.typeof(x).sharding.mesh.size, 1)
     stretch = next((n for n in (128, 64, 32) if x.shape[-1] % (n * devices) == 0), None)
-    if stretch is None or x.size >= _FILLS_A_GPU * devices or any(jax.typeof(x).sharding.spec):
+
+    def plain(x: jax.Array) -> jax.Array:
         return x.max(-1)
 
     def in_two_steps(x: jax.Array) -> jax.Array:
-        return unfused(x.reshape(*x.shape[:-1], -1, stretch).max(-1)).max(-1)  # type: ignore[no-any-return]
+        return plain(unfused(plain(x.reshape(*x.shape[:-1], -1, stretch))))
 
-    return lax.platform_dependent(x, cuda=in_two_steps, default=lambda x: x.max(-1))  # type: ignore[no-any-return]
+    def in_one_loop(x: jax.Array) -> jax.Array:
+        zeros, both = (np.int32(0),) * 2, lambda a, b: tuple(map(lax.max, a, b))
+        return lax.max(*lax.reduce((x, x), zeros, both, (x.ndim - 1,)))
+
+    is_small = stretch and x.size < _FILLS_A_GPU * devices and not any(jax.typeof(x).sharding.spec)
+    ways = {"cpu": in_one_loop if devices == 1 else plain, "cuda": in_two_steps if is_small else plain}
+    return lax.platform_dependent(x, **ways, default=plain)  # type: ignore[no-any-return]
 
 
 def after(earlier: Any, x: Any) -> Any:
@@ -96,3 +105,22 @@ def after(earlier: Any, x: Any) -> Any:
     """
     later = lambda x, earlier: lax.optimization_barrier((x, earlier))[0]  # noqa: E731
     return lax.platform_dependent(x, earlier, cpu=lambda x, _: x, default=later)
+
+
+def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:
+    """`read()`, which a CPU has finished before anything that follows from it begins.
+
+    A kernel that read a slice of a stack while another wrote to it would cost a copy of the whole
+    stack. Older compilers see through a barrier, but not through a loop that runs once.
+    """
+
+    def in_a_loop() -> Any:
+        blank = jax.tree.map(jnp.zeros_like, read())
+        return lax.fori_loop(0, (index >= 0).astype(int), lambda *_: read(), blank)
+
+    return lax.platform_dependent(cpu=in_a_loop, default=read)
+
+
+def fresh_zeros(like: Any, dtype: Any) -> jax.Array:
+    """Zeros to start a sum in a loop. XLA would merge plain ones with any others, and keep both."""
+    return jnp.zeros_like(like, dtype) + unfused(jnp.zeros((), dtype))  # type: ignore[no-any-return]

@@ -105,8 +105,8 @@ def decode(slot: Slot, signed: bool | None = None) -> Any:
 def from_int8(values: jax.Array, rows: Rows) -> jax.Array:
     wide = values.astype(jnp.int32)
     code = wide & rows.code_mask
-    magnitude = jnp.where(code == 0, 0, _float((code << rows.dropped) + rows.base) - rows.offset)
-    return _float(_bits(magnitude) | (wide & rows.sign_mask))
+    magnitude = _bits(_float((code << rows.dropped) + rows.base) - rows.offset)
+    return _float(jnp.where(code == 0, 0, magnitude) | (wide & rows.sign_mask))
 
 
 def extent(x: jax.Array, signed: bool | None) -> jax.Array:

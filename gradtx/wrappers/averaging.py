@@ -37,9 +37,11 @@ def _add_without_bias(x: Array, change: Array, dither: Array) -> Array:
     if jnp.iscomplexobj(x):
         parts = (_add_without_bias(f(x), f(change), dither) for f in (jnp.real, jnp.imag))
         return jax.lax.complex(*parts)
-    size = jnp.abs(jax.lax.stop_gradient(x))
-    gap = size - jnp.nextafter(size, 0)
-    return x + (change + dither * gap)
+    # The gap to the next float is the power of two in x, times epsilon.
+    info = jnp.finfo(x.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(jnp.abs(x)), f"int{info.bits}")
+    gap = jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype) * info.eps
+    return x + jnp.where(change == 0, 0, change + dither * gap)
 
 
 @piece
@@ -63,7 +65,7 @@ def average_params(tx: GradientTransformation, decay: Decay = 0.999) -> Gradient
         u: Array, mean: Array, param: Array, share: Array, is_first: Array, dither: Array
     ) -> Pair:
         mean = jnp.where(is_first, param, mean)
-        return u, _add_without_bias(mean, share * (param - mean + u), dither)
+        return u, _add_without_bias(mean, share * (param + u - mean), dither)
 
     scalars = {"average_correction": 0.0, "average": Scalar(evaluate=3)}
     values = {"decay": decay, "dither": _dither}

@@ -1,0 +1,68 @@
+"""An ordinary rematerialized step beside one that updates in the backward pass."""
+
+import resource
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gradtx
+from benchmarks import llama, timing
+from benchmarks.interfaces import step_of
+from benchmarks.steps import adamw, clipped, lean
+
+TIMED = dict(layers=8, width=512, hidden=1536, key_heads=2, vocabulary=4096)
+MEASURED = dict(layers=24, width=1024, hidden=4096, key_heads=2, vocabulary=8192)
+OPTIMIZERS = {
+    "AdamW": (adamw(gradtx), "float32"),
+    "clip + AdamW": (clipped(gradtx), "float32"),
+    "clip + AdamW, int8 state": (gradtx.compress(clipped(gradtx), "int8"), "float32"),
+    "clip + AdamW, bfloat16 weights, int8 state": (lean(clipped(gradtx)), "bfloat16"),
+}
+
+
+def _start(tx, dtype, size, tokens):
+    def fill(x):
+        return (0.02 * jnp.sin(jnp.arange(x.size, dtype="float32") ** 1.5)).astype(dtype).reshape(x.shape)
+
+    params = jax.jit(lambda: jax.tree.map(fill, llama.shapes(dtype, **size)))()
+    rows = np.random.default_rng(0).integers(size["vocabulary"], size=(tokens // 128, 129))
+    return (params, jax.jit(tx.init)(params)), jnp.array(rows)
+
+
+def _steps(tx):
+    trainer = gradtx.update_in_backward(tx, llama.embed, llama.block, llama.head)
+    return {
+        "in backward": lambda carry, rows: trainer.step(*carry, rows)[:2],
+        "ordinary": lambda carry, rows: step_of(tx)(carry, jax.grad(llama.loss)(carry[0], rows)),
+    }
+
+
+def _count(size):
+    return sum(x.size for x in jax.tree.leaves(llama.shapes("float32", **size)))
+
+
+def backward():
+    """The time of a whole step, and the real peak memory of a process that takes one."""
+    title = f"In backward / ordinary, {_count(TIMED) / 1e6:.0f}M parameters, 1,024 tokens"
+    timing.header(title, "Work", "Step, ms", "Ratio", "Trace + compile, s")
+    for work, (tx, dtype) in OPTIMIZERS.items():
+        pair = [timing.compiled(f, *_start(tx, dtype, TIMED, 1024)) for f in _steps(tx).values()]
+        ours, theirs = timing.race(*(each.run for each in pair))
+        seconds = timing.pair(*(each.compile_seconds for each in pair))
+        timing.row(work, timing.pair(ours, theirs, 1e3), f"{ours / theirs:.2f}", seconds)
+
+    timing.header(f"The same, {_count(MEASURED) / 1e6:.0f}M parameters", "Work", "Peak, GB", "Peak, B")
+    for work in list(OPTIMIZERS)[1:]:
+        command = [sys.executable, "-m", "benchmarks.backward", work]
+        peaks = [int(subprocess.check_output([*command, form])) for form in ("in backward", "ordinary")]
+        timing.row(work, timing.pair(*peaks, 1e-9), timing.pair(*peaks, 1 / _count(MEASURED)))
+
+
+if __name__ == "__main__":
+    tx, dtype = OPTIMIZERS[sys.argv[1]]
+    step = jax.jit(_steps(tx)[sys.argv[2]], donate_argnums=0)
+    jax.block_until_ready(step(*_start(tx, dtype, MEASURED, 128)))
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
