@@ -25,7 +25,11 @@ OPTIMIZERS = {
 
 def _start(tx, dtype, size, tokens):
     def fill(x):
-        return (0.02 * jnp.sin(jnp.arange(x.size, dtype="float32") ** 1.5)).astype(dtype).reshape(x.shape)
+        return (
+            (0.02 * jnp.sin(jnp.arange(x.size, dtype="float32") ** 1.5))
+            .astype(dtype)
+            .reshape(x.shape)
+        )
 
     params = jax.jit(lambda: jax.tree.map(fill, llama.shapes(dtype, **size)))()
     rows = np.random.default_rng(0).integers(size["vocabulary"], size=(tokens // 128, 129))
@@ -54,10 +58,14 @@ def backward():
         seconds = timing.pair(*(each.compile_seconds for each in pair))
         timing.row(work, timing.pair(ours, theirs, 1e3), f"{ours / theirs:.2f}", seconds)
 
-    timing.header(f"The same, {_count(MEASURED) / 1e6:.0f}M parameters", "Work", "Peak, GB", "Peak, B")
+    timing.header(
+        f"The same, {_count(MEASURED) / 1e6:.0f}M parameters", "Work", "Peak, GB", "Peak, B"
+    )
     for work in list(OPTIMIZERS)[1:]:
         command = [sys.executable, "-m", "benchmarks.backward", work]
-        peaks = [int(subprocess.check_output([*command, form])) for form in ("in backward", "ordinary")]
+        peaks = [
+            int(subprocess.check_output([*command, form])) for form in ("in backward", "ordinary")
+        ]
         timing.row(work, timing.pair(*peaks, 1e-9), timing.pair(*peaks, 1 / _count(MEASURED)))
 
 

@@ -105,7 +105,8 @@ def convergence(
         smooth: Averages over this many steps.
 
     Examples:
-        >>> ax = gradtx.plots.convergence(gradtx.minimize(jnp.square, 8.0, gradtx.sgd(0.1), steps=9))
+        >>> run = gradtx.minimize(jnp.square, 8.0, gradtx.sgd(0.1), steps=9)
+        >>> ax = gradtx.plots.convergence(run)
     """
     ax, smooth = _axes(ax, "step", name.replace("_", " ")), COUNT.check("smooth", smooth)
     lowest, highest = np.inf, -np.inf

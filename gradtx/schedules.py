@@ -306,7 +306,8 @@ def piecewise_interpolate_schedule(
 
     Args:
         interpolate_type: "linear" or "cosine": the shape from one point to the next.
-        boundaries_and_scales: A dict from a step to the value there, as a multiple of the one before.
+        boundaries_and_scales: A dict from a step to the value there, as a multiple of the one
+            before.
 
     Examples:
         >>> schedule = gradtx.piecewise_interpolate_schedule("linear", 1.0, {2: 3.0, 4: 0.0})
@@ -336,7 +337,7 @@ def linear_onecycle_schedule(
     div_factor: Divisor = 25.0,
     final_div_factor: Divisor = 1e4,
 ) -> Schedule:
-    """One cycle, in straight lines: up, back down, and on to almost nothing (Smith and Topin, 2019).
+    """One cycle in straight lines: up, back down, then to almost 0 (Smith and Topin, 2019).
 
     Args:
         transition_steps: The length of the whole schedule.

@@ -30,7 +30,8 @@ _DEVICE = {
 }
 _TARGET = (
     'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
-    "dnn_version_info { major: 9 minor: 10 } gpu_device_info { cuda_compute_capability { major: 9 } "
+    "dnn_version_info { major: 9 minor: 10 } "
+    "gpu_device_info { cuda_compute_capability { major: 9 } "
     + " ".join(f"{name}: {value}" for name, value in _DEVICE.items())
     + " }"
 )

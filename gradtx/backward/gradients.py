@@ -26,9 +26,7 @@ class Backward:
         self.of_embed = run.read_by(run.embed, micro)
         self.of_blocks = run.read_by(run.block, layer, x, 0, micro)
         self.of_head = run.read_by(run.head, x, micro)
-        summed, (losses, self.last_cotangent) = run.summed(
-            self._head, (last, run.batches)
-        )
+        summed, (losses, self.last_cotangent) = run.summed(self._head, (last, run.batches))
         # They wait for the other passes, so they do that in the parameters' own dtypes.
         self.head_gradients = xla.unfused(jax.tree.map(placement.conform, summed, self.of_head))
         self.loss = losses.mean() + own_loss

@@ -50,7 +50,7 @@ class Stacked:
     def joined(self, layers: PyTree) -> PyTree:
         """The parameters, with `layers` in the place of the stack."""
         nodes = [layers if at == self._at else node for at, node in enumerate(self._nodes)]
-        return self._structure.unflatten(nodes)
+        return jax.tree.unflatten(self._structure, nodes)
 
 
 def _offer(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
@@ -136,9 +136,8 @@ class Pass:
 
     def loss(self) -> jax.Array:
         last, _, own = self.forward(rematerialize=True)
-        return (
-            lax.map(lambda each: self.head(self.shared, *each), (last, self.batches)).mean() + own
-        )
+        losses = lax.map(lambda each: self.head(self.shared, *each), (last, self.batches))
+        return jnp.mean(losses) + own
 
     def read_by(self, function: Callable[..., Any], *args: Any) -> Leaves:
         """The shared parameters that `function(shared, *args)` reads, for one micro-batch."""

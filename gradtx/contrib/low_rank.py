@@ -63,7 +63,7 @@ def galore(
     def track(g: Array, basis: Array, count: Array) -> tuple[Array, Array]:
         def decompose() -> Array:
             u, _, vh = jnp.linalg.svd(jax.lax.stop_gradient(g), full_matrices=False)
-            return (u if _is_tall(g) else vh.mT.conj())[:, : basis.shape[1]]  # type: ignore[no-any-return]
+            return (u if _is_tall(g) else vh.mT.conj())[:, : basis.shape[1]]
 
         return g, jax.lax.cond(count % update_proj_gap == 0, decompose, lambda: basis)
 

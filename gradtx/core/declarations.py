@@ -85,7 +85,8 @@ class Hyperparameter:
     Args:
         value: A number, a traced value or a schedule.
         role: A "learning_rate" shows in `metrics`. A "weight_decay" must come before the learning
-            rate. A "multiplier" makes a step wherever it is negative. `describe` lists the last two.
+            rate. A "multiplier" makes a step wherever it is negative. `describe` lists the last
+            two.
 
     Examples:
         >>> shrink = gradtx.Hyperparameter(0.1, "weight_decay")

@@ -69,9 +69,8 @@ def _steps(scope: Scope, runner: Runner | None) -> Leaves:
                 verdict = jnp.asarray(runner.at(each).value(stage.hyperparameters[name])) < 0
         for path in each.leaves:
             known = found.get(path, verdict)
-            found[path] = (
-                known if known is verdict or known is True else verdict is True or verdict | known
-            )
+            is_certain = known is True or verdict is True
+            found[path] = is_certain or (known if known is verdict else known | verdict)
     return found
 
 
@@ -94,9 +93,9 @@ def stand_in(stage: Stage, state: Any, params: PyTree) -> State:
     reports = sum(x.report and not callable(x.initial) for s in stages for x in s.scalars.values())
     rules = [each for each in stages if isinstance(each, Rule)]
     is_scheduled = any(callable(x) for rule in rules for x in rule.hyperparameters.values())
-    if not jax.tree.leaves(state) and len(stage.names) == reports and not is_scheduled:
-        if (fresh := init(stage, params))["master"] is None:
-            return fresh
+    is_stateless = not jax.tree.leaves(state) and len(stage.names) == reports and not is_scheduled
+    if is_stateless and (fresh := init(stage, params))["master"] is None:
+        return fresh
     raise TypeError(
         f"state must be the dict that tx.init returned, but got a {type(state).__name__} "
         "with no 'step'. The order is tx.update(grads, state, params). "

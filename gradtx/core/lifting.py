@@ -62,9 +62,9 @@ def run_stretch(
         last_huge = jax.tree.leaves(written) if is_huge else last_huge
         for register, x in outputs.items():
             values[register][name] = x
-        for task, slots in zip(tasks, written, strict=True):
-            if task and slots:
-                task.written[name] = slots
+        for writer, slots in zip(tasks, written, strict=True):
+            if writer and slots:
+                writer.written[name] = slots
     for task in at_work:
         task.finish()
 

@@ -48,10 +48,10 @@ class Rule(Stage):
         into: str | None = None,
     ) -> None:
         buffers, scalars, arguments = dict(buffers or {}), dict(scalars or {}), dict(arguments)
-        if not isinstance(rate := arguments.get("learning_rate", 0), (Hyperparameter, *_HANDED)):
-            if "learning_rate" in arguments:
-                arguments["learning_rate"] = Hyperparameter(rate, "learning_rate")
-                makes_step = True if makes_step is None else makes_step
+        rate = arguments.get("learning_rate")
+        if rate is not None and not isinstance(rate, (Hyperparameter, *_HANDED)):
+            arguments["learning_rate"] = Hyperparameter(rate, "learning_rate")
+            makes_step = True if makes_step is None else makes_step
         self.function, self.prepare, self.into = function, prepare, into
         self.arguments, self.elementwise = arguments, elementwise
         self.hyperparameters = {
@@ -137,7 +137,9 @@ class Rule(Stage):
         plan.limited.add(result := plan.add("rule", scope.replace(stage=_LIMITS[apart]), (value,)))
         return result
 
-    def plan_on(self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any) -> Any:
+    def plan_on(
+        self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any
+    ) -> Register:
         if not self.elementwise or self.declared(RandomKey):
             scope.refuse_parts(True, self.declared(PerLeaf).values())
         elif self.declared(LayerIndex):  # it can place a slice, but not a shard
@@ -161,7 +163,7 @@ class Rule(Stage):
             elif statistic.over == "tree" or parts.leaves:
                 its_scope = scope if statistic.over == "tree" else parts
                 measured[name] = plan.add("term", its_scope, inputs, statistic=name)
-        return plan.add("rule", scope, inputs, measured=measured, **more)
+        return plan.add("rule", scope, inputs, measured=measured, **more)  # type: ignore[no-any-return]
 
 
 # The second is spelled differently, or XLA would store one result for RMSProp's two kernels.

@@ -64,7 +64,9 @@ class Stage:
         if any(each.holds in ("squares", None) for each in self.buffers.values()):
             traits |= Trait.SQUARES
         self.own_traits = self.traits = traits
-        self.keywords = frozenset(keywords).union(*(child.keywords for child in children))
+        self.keywords: frozenset[str] = frozenset(keywords).union(
+            *(child.keywords for child in children)
+        )
         self.names: dict[str, Buffer | None] = {}  # all entries under here; None for no buffer
         self._renames: list[dict[str, str]] = []
         for child, prefix in zip(children, prefixes or [""] * len(children), strict=True):

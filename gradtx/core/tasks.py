@@ -136,8 +136,8 @@ class Task:
             ):
                 raise ValueError(
                     f"The state's {key!r} is from gradtx 0.2 or earlier, and has one count for all "
-                    "parameters, but these do not all train at once. Restore the checkpoint with no "
-                    "target, and pass it through gradtx.carry_over(state, tx, params)."
+                    "parameters, but these do not all train at once. Restore the checkpoint with "
+                    "no target, and pass it through gradtx.carry_over(state, tx, params)."
                 )
             return None
         if size != (max(len(tree.positions), 1),):
@@ -191,7 +191,7 @@ class Task:
             allowed, found = declared.storage(self.scope.storage), slot.values.dtype.name
             if codecs.FORMATS.index(found) < codecs.FORMATS.index(allowed):
                 raise ValueError(
-                    f"The state's {key!r} is {found}, but this transformation keeps it in {allowed}. "
+                    f"The state's {key!r} is {found}, but this optimizer keeps it in {allowed}. "
                     "Convert it with gradtx.carry_over(state, tx, params)."
                 )
         return slot

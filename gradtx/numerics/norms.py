@@ -57,7 +57,7 @@ def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)
     # Not clip: its care for NaN takes several instructions on a CPU.
-    # Not +0: XLA would read that from the zeros with which a scan starts its gradient, and keep them.
+    # Not +0: XLA would take that from the zeros that a scan's gradient starts as, and keep them.
     return jnp.where(x > limit, limit, jnp.where(x < -limit, -limit, x)) + -0.0 * x
 
 

@@ -90,7 +90,7 @@ def spread(x: jax.Array, param: Any) -> jax.Array:
     home = NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
     if is_concrete:
         return jax.device_put(x, home)  # type: ignore[no-any-return]
-    constrain = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
+    constrain: Any = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
     return constrain(x, home)  # type: ignore[no-any-return]
 
 

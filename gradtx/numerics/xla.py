@@ -1,4 +1,7 @@
-"""Identities that steer XLA. None changes a result; tests/numerics/test_xla.py pins what each saves."""
+"""Identities that steer XLA. None changes a result.
+
+tests/numerics/test_xla.py pins what they save on a CPU, and `make audit` on a GPU.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +43,7 @@ def ahead(tree: Any) -> Any:
     if not (arrays := {at: x for at, x in enumerate(leaves) if isinstance(x, jax.Array)}):
         return tree
     arrays = lax.platform_dependent(arrays, cpu=lambda x: x, default=lax.optimization_barrier)
-    return structure.unflatten([arrays.get(at, x) for at, x in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [arrays.get(at, x) for at, x in enumerate(leaves)])
 
 
 def distinct(x: jax.Array, step: jax.Array) -> jax.Array:
@@ -77,8 +80,9 @@ def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
 def row_maximum(x: jax.Array) -> jax.Array:
     """`x.max(-1)` of integers from 0 up, with no temporary for `x`.
 
-    A CPU fuses the work on `x` only into a reduction with several results. A small array has too few rows to fill a GPU, so XLA would compute all of it in a kernel of its
-    own, and store it. Short stretches of the rows are many enough.
+    A CPU fuses the work on `x` only into a reduction with several results. A small array has too
+    few rows to fill a GPU, so XLA would compute all of it in a kernel of its own, and store it.
+    Short stretches of the rows are many enough.
     """
     devices = max(jax.typeof(x).sharding.mesh.size, 1)
     stretch = next((n for n in (128, 64, 32) if x.shape[-1] % (n * devices) == 0), None)
@@ -94,7 +98,10 @@ def row_maximum(x: jax.Array) -> jax.Array:
         return lax.max(*lax.reduce((x, x), zeros, both, (x.ndim - 1,)))
 
     is_small = stretch and x.size < _FILLS_A_GPU * devices and not any(jax.typeof(x).sharding.spec)
-    ways = {"cpu": in_one_loop if devices == 1 else plain, "cuda": in_two_steps if is_small else plain}
+    ways = {
+        "cpu": in_one_loop if devices == 1 else plain,
+        "cuda": in_two_steps if is_small else plain,
+    }
     return lax.platform_dependent(x, **ways, default=plain)  # type: ignore[no-any-return]
 
 

@@ -66,7 +66,8 @@ def adamaxw(
         b2: How much of the maximum is kept at each step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adamaxw(0.1), steps=300)
+        >>> tx = gradtx.adamaxw(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -91,7 +92,8 @@ def adamax(
         b2: How much of the maximum is kept at each step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adamax(0.1), steps=300)
+        >>> tx = gradtx.adamax(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -119,7 +121,8 @@ def adabelief(
         eps_root: Added to v at every step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adabelief(0.1), steps=300)
+        >>> tx = gradtx.adabelief(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -148,8 +151,8 @@ def radam(
 ) -> GradientTransformation:
     """RAdam (Liu et al., 2020): Adam with a warmup built in.
 
-    It steps by the momentum alone until v has seen enough samples. Then it takes Adam's step, times a
-    factor r that rises to 1:
+    It steps by the momentum alone until v has seen enough samples. Then it takes Adam's step, times
+    a factor r that rises to 1:
 
         p ← p - learning_rate · r · m / (√v + eps)
 
@@ -157,7 +160,8 @@ def radam(
         threshold: How many samples v must average before it is used.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.radam(0.3), steps=300)
+        >>> tx = gradtx.radam(0.3)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -172,13 +176,14 @@ def radam(
 def yogi(
     learning_rate: NonNegative, b1: Decay = 0.9, b2: Decay = 0.999, eps: NonNegative = 1e-3
 ) -> GradientTransformation:
-    """Yogi (Zaheer et al., 2018): Adam whose second moment forgets slowly, which steadies its steps.
+    """Yogi (Zaheer et al., 2018): Adam with steadier steps, since its v forgets slowly.
 
         v ← v - (1 - b2) · sign(v - g²) · g²
         p ← p - learning_rate · m / (√v + eps)
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.yogi(0.1), steps=300)
+        >>> tx = gradtx.yogi(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -245,7 +250,7 @@ def ademamix(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, very slow momentum s, for long runs.
+    """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, slow momentum s, for long runs.
 
         s ← b3 · s + (1 - b3) · g
         p ← p - learning_rate · ((m + alpha · s) / (√v + eps) + weight_decay · p)
@@ -256,7 +261,8 @@ def ademamix(
         mu_dtype: A 16-bit dtype stores all three moments in bfloat16, rounded stochastically.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.ademamix(0.1, alpha=1.0), steps=300)
+        >>> tx = gradtx.ademamix(0.1, alpha=1.0)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -292,10 +298,12 @@ def adopt(
     Args:
         eps: The least denominator.
         use_clipping: False leaves out the clip.
-        clip_value_fn: A function from the step count to the clip's limit, by default the fourth root.
+        clip_value_fn: A function from the step count to the clip's limit, by default the fourth
+            root.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adopt(0.1), steps=300)
+        >>> tx = gradtx.adopt(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -324,7 +332,8 @@ def laprop(
     `weight_decay` itself, whatever the learning rate.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.laprop(0.1), steps=300)
+        >>> tx = gradtx.laprop(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """

@@ -38,7 +38,7 @@ def sgd(
     nesterov: bool = False,
     accumulator_dtype: Any = None,
 ) -> GradientTransformation:
-    """Gradient descent, with momentum if you ask for it. It suits convolutional nets trained for long.
+    """Gradient descent, with optional momentum. It suits convolutional nets trained for long.
 
         v ← momentum · v + g
         p ← p - learning_rate · v
@@ -71,7 +71,8 @@ def adagrad(
         initial_accumulator_value: The sum before the first step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adagrad(1.0), steps=300)
+        >>> tx = gradtx.adagrad(1.0)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -114,7 +115,8 @@ def rmsprop(
             Optax. The two differ under a schedule.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.rmsprop(0.02), steps=300)
+        >>> tx = gradtx.rmsprop(0.02)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -142,7 +144,7 @@ def adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """Adam (Kingma and Ba, 2015): a good first choice, since its steps are about `learning_rate` long.
+    """Adam (Kingma and Ba, 2015): a good first choice. Its steps are about `learning_rate` long.
 
         m ← b1 · m + (1 - b1) · g
         v ← b2 · v + (1 - b2) · g²
@@ -211,7 +213,8 @@ def nadam(
     m, g and v are each bias-corrected, m for the next step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.nadam(0.1), steps=300)
+        >>> tx = gradtx.nadam(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -236,7 +239,8 @@ def nadamw(
         p ← p - learning_rate · ((b1 · m + (1 - b1) · g) / (√v + eps) + weight_decay · p)
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.nadamw(0.1), steps=300)
+        >>> tx = gradtx.nadamw(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -270,7 +274,8 @@ def amsgrad(
             corrected one, as Optax does.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.amsgrad(0.1), steps=300)
+        >>> tx = gradtx.amsgrad(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """

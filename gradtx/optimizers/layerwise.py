@@ -38,7 +38,7 @@ def lamb(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
 ) -> GradientTransformation:
-    """LAMB (You et al., 2020): AdamW for very large batches. Each layer's step is sized by its weights.
+    """LAMB (You et al., 2020): AdamW for huge batches. A layer's step is sized by its weights.
 
         u = m / (√v + eps) + weight_decay · p
         p ← p - learning_rate · u · ‖p‖ / ‖u‖
@@ -70,7 +70,7 @@ def lars(
     momentum: Decay = 0.9,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """LARS (You et al., 2017): SGD for very large batches. Each layer's step is sized by its weights.
+    """LARS (You et al., 2017): SGD for huge batches. A layer's step is sized by its weights.
 
         u = g + weight_decay · p
         v ← momentum · v - learning_rate · trust_coefficient · u · ‖p‖ / (‖u‖ + eps)
@@ -103,7 +103,7 @@ def _step_and_shrink(u: Array, param: Array, learning_rate: Any) -> Array:
 
 @piece
 def fromage(learning_rate: NonNegative, min_norm: NonNegative = 1e-6) -> GradientTransformation:
-    """Fromage (Bernstein et al., 2020): each layer changes by the same share, and its norm does not grow.
+    """Fromage (Bernstein et al., 2020): all layers change by one share, and no norm grows.
 
         p ← (p - learning_rate · g · ‖p‖ / ‖g‖) / √(1 + learning_rate²)
 
@@ -130,7 +130,7 @@ def novograd(
     eps_root: NonNegative = 0.0,
     weight_decay: NonNegative = 0.0,
 ) -> GradientTransformation:
-    """NovoGrad (Ginsburg et al., 2019): like Adam, in half the memory, with one second moment per layer.
+    """NovoGrad (Ginsburg et al., 2019): Adam in half the memory, with one v for each layer.
 
         v ← b2 · v + (1 - b2) · ‖g‖²
         m ← b1 · m + g / (√v + eps) + weight_decay · p
@@ -183,8 +183,8 @@ def adafactor(
         clipping_threshold: The largest root mean square that u keeps, or `None` for no limit.
         momentum: Adds a moving average of the steps with this decay, at the price of one buffer.
         dtype_momentum: A 16-bit dtype stores that buffer in bfloat16, rounded stochastically.
-        weight_decay_rate: Each weight shrinks by this share per step. As in Optax, the learning rate
-            does not multiply it.
+        weight_decay_rate: Each weight shrinks by this share per step. As in Optax, the learning
+            rate does not multiply it.
         eps: Added to each squared gradient.
         factored: False keeps all of v for every parameter.
 
@@ -219,7 +219,8 @@ def sm3(
         momentum: How much of that moving average is kept at each step.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.sm3(1.0), steps=300)
+        >>> tx = gradtx.sm3(1.0)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """

@@ -62,7 +62,7 @@ def muon(
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
-    """Muon (Jordan et al., 2024): orthogonalized momentum, which trains transformers in fewer steps.
+    """Muon (Jordan et al., 2024): orthogonalized momentum. It needs fewer steps than AdamW.
 
         m ← beta · m + (1 - beta) · g
         p ← p - learning_rate · (size · orthogonalize(m) + weight_decay · p)
@@ -81,7 +81,8 @@ def muon(
         adam_weight_decay: AdamW's weight decay, if it is not the same.
         consistent_rms: The root mean square of a matrix's step, before the learning rate (Liu et
             al., 2025). `None` gives the original size, √max(1, outputs / inputs).
-        row_decay: A decay such as 0.95 adds `normalize_rows`, and makes it NorMuon (Li et al., 2025).
+        row_decay: A decay such as 0.95 adds `normalize_rows`, and makes it NorMuon (Li et al.,
+            2025).
 
     Examples:
         >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
@@ -126,9 +127,9 @@ def dion3(
         m ← m + g
         p ← p - learning_rate · (size · orthogonalize(the largest rows of m) + weight_decay · p)
 
-    The other rows keep their momentum until their turn comes. Unlike in the reference code, the step
-    is scaled up as `fraction` falls, so that the learning rate need not change. Embeddings, heads and
-    vectors get AdamW.
+    The other rows keep their momentum until their turn comes. Unlike in the reference code, the
+    step is scaled up as `fraction` falls, so that the learning rate need not change. Embeddings,
+    heads and vectors get AdamW.
 
     Args:
         beta: How much of a row's momentum is kept after it takes a step.
@@ -169,8 +170,9 @@ def soap(
 
         p ← p - learning_rate · (Q₁ adam(Q₁ᵀ G Q₂) Q₂ᵀ + weight_decay · p)
 
-    Q₁ and Q₂ hold the eigenvectors of the moving averages of G Gᵀ and Gᵀ G. The first step, which the
-    paper spends on finding them, is a step of plain Adam. Embeddings, heads and vectors get AdamW.
+    Q₁ and Q₂ hold the eigenvectors of the moving averages of G Gᵀ and Gᵀ G. The first step, which
+    the paper spends on finding them, is a step of plain Adam. Embeddings, heads and vectors get
+    AdamW.
 
     Examples:
         >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
@@ -203,7 +205,7 @@ def shampoo(
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
-    """Shampoo (Gupta et al., 2018): preconditions each side of a matrix, and takes Adam's step size.
+    """Shampoo (Gupta et al., 2018): preconditions each side of a matrix, at Adam's step size.
 
         p ← p - learning_rate · (size · L^(-1/4) m R^(-1/4) + weight_decay · p)
 

@@ -28,7 +28,8 @@ def noisy_sgd(
         key: A PRNG key or a seed, 0 by default.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.noisy_sgd(0.1, key=0), steps=300)
+        >>> tx = gradtx.noisy_sgd(0.1, key=0)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -52,7 +53,8 @@ def optimistic_gradient_descent(
         beta: The weight of its change.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.optimistic_gradient_descent(0.1), steps=300)
+        >>> tx = gradtx.optimistic_gradient_descent(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -87,7 +89,8 @@ def optimistic_adam_v2(
         beta: The weight of its change.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.optimistic_adam_v2(0.1), steps=300)
+        >>> tx = gradtx.optimistic_adam_v2(0.1)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """

@@ -19,14 +19,15 @@ def lbfgs(
 
         p ← p - size · H g
 
-    H estimates the inverse Hessian from the latest steps, and a line search finds the size. The search
-    needs `value=` and `value_fn=` in `update`; `minimize` and `fit` pass them.
+    H estimates the inverse Hessian from the latest steps, and a line search finds the size. The
+    search needs `value=` and `value_fn=` in `update`; `minimize` and `fit` pass them.
 
     Args:
         learning_rate: Scales the step before the search. `None` means 1.
         memory_size: How many steps H remembers. Each costs two copies of the parameters.
         scale_init_precond: Scales H by the latest curvature, so that a size of 1 is usually right.
-        linesearch: "wolfe" meets the strong Wolfe conditions. It may also be `None`, or one of Optax's.
+        linesearch: "wolfe" meets the strong Wolfe conditions. It may also be `None`, or one of
+            Optax's.
 
     Examples:
         >>> run = gradtx.minimize(lambda x: (x - 3.0) ** 2, 0.0, gradtx.lbfgs(), steps=3)

@@ -37,14 +37,15 @@ def adadelta(
         p ← p - learning_rate · g · rms(earlier steps) / rms(g)
 
     Args:
-        learning_rate: The paper's method has 1. As in Optax, `None` leaves the direction uphill, for
-            a later stage to scale.
+        learning_rate: The paper's method has 1. As in Optax, `None` leaves the direction uphill,
+            for a later stage to scale.
         rho: How much of each mean square is kept at each step.
         eps: Added to both mean squares. It sets the size of the first steps.
         weight_decay: This share of p is added to g first, as L2 regularization.
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.adadelta(1.0, eps=1e-2), steps=300)
+        >>> tx = gradtx.adadelta(1.0, eps=1e-2)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -115,7 +116,8 @@ def prodigy(
 
         p ← p - learning_rate · d · (m / (√v + eps) + weight_decay · p)
 
-    Bias correction is always on, as in Optax. The authors' code leaves it off unless it is asked for.
+    Bias correction is always on, as in Optax. The authors' code leaves it off unless it is asked
+    for.
 
     Args:
         learning_rate: Leave it at 1, or give a schedule that peaks at 1.

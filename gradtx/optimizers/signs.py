@@ -32,12 +32,13 @@ Growth = Annotated[
 
 @composition
 def sign_sgd(learning_rate: NonNegative) -> GradientTransformation:
-    """signSGD (Bernstein et al., 2018): every element moves by the same amount. It keeps no buffers.
+    """signSGD (Bernstein et al., 2018): all elements move by the same amount. It has no buffers.
 
         p ← p - learning_rate · sign(g)
 
     Examples:
-        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, gradtx.sign_sgd(0.02), steps=300)
+        >>> tx = gradtx.sign_sgd(0.02)
+        >>> run = gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300)
         >>> round(float(run.params), 1)
         3.0
     """
@@ -48,7 +49,7 @@ def sign_sgd(learning_rate: NonNegative) -> GradientTransformation:
 def signum(
     learning_rate: NonNegative, beta: Decay = 0.9, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """Signum (Bernstein et al., 2018): every element moves by the same amount, against its momentum.
+    """Signum (Bernstein et al., 2018): all elements move equally far, against their momentum.
 
         m ← beta · m + (1 - beta) · g
         p ← p - learning_rate · sign(m)

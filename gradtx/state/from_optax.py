@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import jax
@@ -71,7 +72,7 @@ class _Reading:
                 self._visit(value, group, f"{name}/{field}".lstrip("/"))
 
     def _is_foreign(self, node: Any) -> bool:
-        """Whether `node` is the state of an Optax stage in the new transformation. That takes it."""
+        """Whether `node` is the state of an Optax stage in `tx`, which then takes it."""
         for key, like in self.foreign.items():
             same_arrays = trees.present(like).keys() == trees.present(node).keys() != set()
             if key not in self.taken and same_arrays:
@@ -93,7 +94,7 @@ class _Reading:
     def steps(self, key: str) -> int | None:
         """The count of the group that a key is in, or else the highest."""
         groups = [group for group in self.counts if group and key.startswith(group)]
-        counts = self.counts[max(groups, key=len)] if groups else sum(self.counts.values(), [])
+        counts = self.counts[max(groups, key=len)] if groups else chain(*self.counts.values())
         return max(counts, default=None)
 
 
@@ -138,7 +139,7 @@ def from_optax(
     def steps(key: str) -> int:
         return (reading.steps(key) or 0) if given is None else given
 
-    state = {key: np.int32(steps(key)) for key in fresh if key.rpartition("/")[2] == "step"}
+    state: State = {key: np.int32(steps(key)) for key in fresh if key.rpartition("/")[2] == "step"}
     state |= {"master": None} | reading.taken
     for key in set(keys) - reading.taken.keys():
         if jax.tree.leaves(fresh[key]):
@@ -156,7 +157,7 @@ def from_optax(
 
 def _entries(scope: Scope, reading: _Reading, steps: Any) -> State:
     """One stage's buffers, which are taken out of `reading`, and their counts."""
-    state, stage = {}, scope.stage
+    state, stage = State(), scope.stage
     for name in stage.buffers:
         if name == "mean_gradient" and name not in reading.buffers:
             continue  # the accumulation is new
@@ -175,7 +176,7 @@ def _entries(scope: Scope, reading: _Reading, steps: Any) -> State:
 
 
 def _scalars(reading: _Reading, fresh: State, scopes: list[Scope]) -> State:
-    state = {}
+    state: State = {}
     for name, by_group in reading.scalars.items():
         homes = [key for key in fresh if key.rpartition("/")[2] == name]
         for group, value in by_group.items():

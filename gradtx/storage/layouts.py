@@ -88,7 +88,7 @@ def contract(state: State, key: str, slots: Mapping[str, Slot]) -> State:
 
 def _recoded(slot: Slot, like: Slot) -> Slot:
     """`slot` in the format of `like`. One that has that format already keeps every bit."""
-    slot, fine = jax.tree.map(jnp.asarray, slot), codecs.is_fine(like.scales)
+    slot, fine = Slot(*jax.tree.map(jnp.asarray, slot)), codecs.is_fine(like.scales)
     if slot.values.dtype == like.values.dtype and jnp.all(codecs.is_fine(slot.scales) == fine):
         return slot
     if not like.is_coded:

@@ -76,8 +76,8 @@ class Store:
             for path, slot in found.items():
                 if mirrors and slot.scales is None and jax.typeof(slot.values).dtype == jnp.int8:
                     raise ValueError(
-                        f"The state's {key!r} is int8 at {path!r}, but its scales are gone. Restore "
-                        "the checkpoint with no target, and pass it through gradtx.carry_over."
+                        f"The state's {key!r} is int8 at {path!r}, but its scales are gone. "
+                        "Restore the checkpoint with no target, and use gradtx.carry_over."
                     )
             self._found[key], self._mirrors[key] = found, mirrors
         return self._found[key] | self.buffers.get(key, {})

@@ -79,9 +79,9 @@ def gradient_noise(
 ) -> GradientNoise:
     """Measures how noisy the gradient is, to choose a batch size (McCandlish et al., 2018).
 
-    The result has `variances`, E‖g - G‖² at each batch size, for a batch's gradient g and the full one
-    G. Its `noise_scale` is the batch size at which that equals ‖G‖². Well under it, a larger batch
-    saves steps in proportion. Well over it, a larger batch saves none.
+    The result has `variances`, E‖g - G‖² at each batch size, for a batch's gradient g and the full
+    one G. Its `noise_scale` is the batch size at which that equals ‖G‖². Well under it, a larger
+    batch saves steps in proportion. Well over it, a larger batch saves none.
 
     Args:
         batch_sizes: The batch sizes at which to measure.

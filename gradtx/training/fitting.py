@@ -75,19 +75,22 @@ def fit(
     record_path: bool = False,
     progress: bool = False,
 ) -> Run:
-    """Trains with one call, and returns a `Run`. Ctrl-C or divergence ends it and keeps the progress.
+    """Trains with one call, and returns a `Run`. Ctrl-C or divergence keeps the progress so far.
 
     A short last batch counts by its size, so that every example weighs the same. If the optimizer
-    reads the loss, as `reduce_on_plateau` does, that batch is filled up with other examples instead.
+    reads the loss, as `reduce_on_plateau` does, that batch is filled up with other examples
+    instead.
 
     Args:
         params: The start, or an earlier `Run` to continue. Your arrays stay valid.
         tx: The optimizer; Optax's work too. It is given the loss and the loss function.
         data: A pytree of arrays with one row per example, or anything that yields batches. A
-            DataFrame reaches the loss as one matrix, or by column if the loss asks for `batch["x"]`.
+            DataFrame reaches the loss as one matrix, or by column if the loss asks for
+            `batch["x"]`.
         steps: How many batches to train on in this call. A loader is read again until there are
             enough. With neither this nor `epochs`, it is read once.
-        check_every: The number of steps between two checks: by default one epoch, or 100 for a loader.
+        check_every: The number of steps between two checks: by default one epoch, or 100 for a
+            loader.
 
     Examples:
         >>> x = jnp.linspace(-1, 1, 100)

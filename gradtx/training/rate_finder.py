@@ -92,10 +92,10 @@ def find_learning_rate(
     seed: int = 0,
     key: jax.Array | None = None,
 ) -> RateCurve:
-    """Suggests a learning rate, by training at one that rises until the loss diverges (Smith, 2017).
+    """Suggests a learning rate, by raising one until the loss diverges (Smith, 2017).
 
-    The result has the `turning_point`, at which the smoothed loss was lowest, and the `suggestion`, a
-    tenth of that. `plots.rate_curve` draws it.
+    The result has the `turning_point`, at which the smoothed loss was lowest, and the `suggestion`,
+    a tenth of that. `plots.rate_curve` draws it.
 
     Args:
         params: The start. It stays as it is.

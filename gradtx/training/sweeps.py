@@ -99,11 +99,12 @@ def sweep(
 ) -> dict[Any, Run]:
     """Tries many learning rates or seeds at once, in one `vmap`, and returns a `Run` for each.
 
-    Given both, it runs every pair, keyed by `(rate, seed)`. A run that diverges does not disturb the
-    others.
+    Given both, it runs every pair, keyed by `(rate, seed)`. A run that diverges does not disturb
+    the others.
 
     Args:
-        params: The start. With `seeds` it may be a function from `jax.random.key(seed)` to the start.
+        params: The start. With `seeds` it may be a function from `jax.random.key(seed)` to the
+            start.
         optimizer: With `rates`, a function from a learning rate to an optimizer, such as
             `gradtx.adam`. Otherwise the optimizer itself.
         rates: The learning rates to try.

@@ -88,9 +88,10 @@ def scale_by_factored_rms(
         u = bounded(g, 2**32) * row_factor * quotient(1, root(by_column))
         return u, {"rows": rows, "columns": columns}
 
-    values = {"decay_rate": decay_rate, "epsilon": epsilon}
     buffers = {"factored": Buffer(initial, "other")}
-    return leafwise(rule, buffers, prepare=decay_at, makes_step=False, **values)
+    return leafwise(
+        rule, buffers, prepare=decay_at, makes_step=False, decay_rate=decay_rate, epsilon=epsilon
+    )
 
 
 @piece

@@ -55,7 +55,7 @@ class Accumulate(Wrapper):
         return runner.run(0, means, when=closes & (total != 0), lazily=True, keywords=keywords)
 
     def _means(self, updates: Leaves, runner: Runner, keywords: Any, seen: Array) -> Leaves:
-        """A leaf with no gradient counts as zeros, and takes the step if it had one in the window."""
+        """A missing gradient counts as zeros. A leaf steps if it had any in the window."""
         blend = runner.scope.child(1)
         kept, leaves = runner.state.slots(blend.key("mean_gradient"), True), runner.scope.leaves
         terms, resting = {}, {}

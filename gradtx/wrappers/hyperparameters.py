@@ -98,7 +98,7 @@ def _is_hyperparameter(value: Any, annotation: Any) -> bool:
 
 def named_arguments(call: Call) -> dict[str, tuple[Any, Any]]:
     """Each argument's value and annotation, those under a `**` included."""
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for name, parameter in signature(call.function).parameters.items():
         given = call.arguments[name]
         given = given if parameter.kind is parameter.VAR_KEYWORD else {name: given}

@@ -91,5 +91,5 @@ def test_a_stage_that_remembers_nothing_needs_no_state(state):
     assert_close(updates, [0.6, 0.8])
     assert same is state
     for remembers in (g.adam(0.1), g.sgd(lambda step: 0.1), g.skip_nonfinite(g.identity())):
-        with pytest.raises(TypeError, match="tx.init"):
+        with pytest.raises(TypeError, match=r"tx\.init"):
             remembers.update(random_tree(), state)

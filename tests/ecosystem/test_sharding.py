@@ -231,7 +231,8 @@ assert not state["m/momentum"].is_fully_addressable
 import optax
 many = {name: params for name in "abcdefgh"}
 compact = g.compress(g.partition({"p": tx, "q": tx}, where={"p": "[abc]"}), "bfloat16")
-for moved in (g.carry_over(tx.init(many), compact, many), g.from_optax(optax.adamw(0.01).init(many), tx, many)):
+theirs = optax.adamw(0.01).init(many)
+for moved in (g.carry_over(tx.init(many), compact, many), g.from_optax(theirs, tx, many)):
     assert float(g.global_norm([x for key, x in moved.items() if "momentum" in key])) == 0
 print("result", float(g.metrics(state)["grad_norm"]), float(g.global_norm(params)))
 """

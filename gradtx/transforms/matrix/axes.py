@@ -27,7 +27,7 @@ class Axes(NamedTuple):
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The numbers of inputs and of outputs of one matrix."""
-        inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in self[:2])  # type: ignore[attr-defined]
+        inputs, outputs = (math.prod(shape[axis] for axis in axes) for axes in self[:2])
         return inputs, outputs // self.blocks
 
     def fold(self, x: Array) -> Array:

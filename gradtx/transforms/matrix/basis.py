@@ -75,7 +75,7 @@ class InBasis(Stage):
         result = one_tree(inside.plan(plan, jax.tree.map(project, value)), self)
         return self.restore.plan_on(
             plan, (result, basis, gradient), scope.replace(stage=self.restore)
-        )  # type: ignore[no-any-return]
+        )
 
 
 @piece

@@ -1,8 +1,8 @@
 """Which parameters are the weights of hidden layers, and not embeddings, heads or vectors."""
 
 import collections
+import itertools
 import math
-import os
 import re
 
 from gradtx.transforms.matrix.layout import Layout, Name, is_norm, module_of
@@ -82,7 +82,8 @@ def _ends_by_shape(layout: Layout, matrices: dict[Name, str], tables: set[Name])
 
 def _ends_by_place(layout: Layout, matrices: dict[Name, str]) -> set[Name]:
     """The top-level layer that is called the last, or that has the highest number."""
-    top = len(os.path.commonprefix([module_of(name)[:-1] for name in layout.shapes]))  # type: ignore[type-var]
+    levels = zip(*(module_of(name)[:-1] for name in layout.shapes), strict=False)
+    top = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)))
     layers = collections.defaultdict(list)
     for name in matrices:
         own = module_of(name)[top:]

@@ -108,7 +108,7 @@ def scale_by_shampoo(
         sides = _tracked(sides, axes.fold(g), decay, phase, [inverse_root])
         return axes.unfold(_multiply(axes.fold(m), sides, adjoint=False), m), sides
 
-    values = {"axes": MatrixAxes(axes), "decay": decay, "eps": eps}
+    values: Any = {"axes": MatrixAxes(axes), "decay": decay, "eps": eps}
     return join(rule, _kronecker(max_dim), makes_step=False, costly=True, **values)
 
 
@@ -163,5 +163,5 @@ def in_eigenbasis(
     # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding
     # noise around that up. So the basis is always from before it: at first, the identity.
     functions = track, _rotate, _rotate_back
-    values = {"axes": MatrixAxes(axes), "decay": decay}
+    values: Any = {"axes": MatrixAxes(axes), "decay": decay}
     return in_basis(tx, _kronecker(max_dim), *functions, by="v", lag=True, **values)
