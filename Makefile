@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 AUDIT_PYTHON ?= python3.12
 AUDIT_VENV ?= .venv-audit
 
-.PHONY: demo test lint benchmark audit gpu notebooks
+.PHONY: demo test optax-tests lint benchmark audit gpu notebooks
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.digits
 
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest -q -n auto
+
+# Optax's own test files, against gradtx.optax. `make test` runs a few of them.
+optax-tests: $(VENV)/has-dev
+	$(BIN)/python -m tests.optax.upstream
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

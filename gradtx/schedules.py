@@ -63,7 +63,9 @@ def _float(count: jax.Array) -> jax.Array:
 
 def _progress(count: jax.Array, steps: int) -> jax.Array:
     """0 at step 0, rising to 1 at `steps` and staying there."""
-    return _float(jnp.clip(count, 0, steps)) / jnp.maximum(steps, 1).astype(float)
+    # XLA multiplies by the reciprocal, which can leave the end one bit short of 1.
+    share = _float(jnp.maximum(count, 0)) / jnp.maximum(steps, 1).astype(float)
+    return jnp.where(count >= steps, jnp.sign(steps), share)
 
 
 def _line(start: Any, end: Any, progress: jax.Array) -> Any:

@@ -33,7 +33,7 @@ GLOSSARY = {
 layers' weights, judged by name and shape; `describe` shows the outcome.",
     "axes": "A dict from a selector to `(input axes, output axes)`, for shapes that names do not \
 explain. Other axes run over separate matrices. A third item cuts the outputs into that many equal \
-blocks, as for a fused qkv weight.",
+blocks, as for a fused qkv weight. A function from the parameters to such a dict works too.",
     "adam_b1": "`b1` for the parameters that go to AdamW.",
     "adam_b2": "`b2` for the parameters that go to AdamW.",
     "refresh_every": "The number of steps between two decompositions.",

@@ -11,7 +11,7 @@ from gradtx.arguments.glossary import documented
 from gradtx.backward.model import Model, Pass, Stacked
 from gradtx.backward.step import Step
 from gradtx.core.pair import GradientTransformation, stage_of
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of, like
 from gradtx.trees import PyTree
 
 
@@ -50,7 +50,10 @@ def _take(
     keywords: Any,
 ) -> Any:
     run = Pass(model, Stacked(params, layers), batch, key)
-    return Step(stage_of(tx), run, params, dict(state), keywords).take()
+    params, entries, loss = Step(
+        stage_of(tx), run, params, dict(entries_of(state)), keywords
+    ).take()
+    return params, like(state, entries), loss
 
 
 @documented

@@ -100,7 +100,7 @@ class Foreign(WholeTreeStage):
             new = trees.replace(
                 new, {n: hold(live.get(p), now[n], before[n]) for n, p in owners.items()}
             )
-        runner.state.save(key, hold(runner.go, new, old))
+        runner.state.save_foreign(key, hold(runner.go, new, old))
         return {path: result[path] for path in updates}
 
     def __repr__(self) -> str:
@@ -135,4 +135,5 @@ def _counts(state: Any, scope: Scope) -> Leaves:
 
 
 def _fresh(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, jax.Array) else leaf
+    is_copied = isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf.copy() if is_copied else leaf

@@ -279,9 +279,10 @@ def amsgrad(
         >>> round(float(run.params), 1)
         3.0
     """
-    v = chain(corrected(second_moment(b2), b2, bias_correction_nu), running_maximum())
+    squares = compress(second_moment(b2), "float32")  # the maximum would keep every error upwards
+    v = chain(corrected(squares, b2, bias_correction_nu), running_maximum())
     if max_before_correction:
-        v = corrected(chain(second_moment(b2), running_maximum()), b2, bias_correction_nu)
+        v = corrected(chain(squares, running_maximum()), b2, bias_correction_nu)
     return chain(
         fork(m=ema(b1, bias_correction_mu, mu_dtype), v=v),
         divide_by_root(eps, eps_root),

@@ -49,12 +49,11 @@ def adadelta(
         >>> round(float(run.params), 1)
         3.0
     """
+    steps = Buffer(holds="squares", narrowest="bfloat16")  # its errors feed back into it
     return chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
         fork(m=identity(), v=second_moment(rho)),
-        join_per_element(
-            _in_units_of_steps, {"squared_steps": Buffer(holds="squares")}, rho=rho, eps=eps
-        ),
+        join_per_element(_in_units_of_steps, {"squared_steps": steps}, rho=rho, eps=eps),
         scale_by_learning_rate(learning_rate),
     )
 

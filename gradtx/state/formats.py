@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of
 
 
 def checked_state(state: Any) -> Mapping[str, Any]:
+    state = entries_of(state)
     if not isinstance(state, Mapping) or "step" not in state or "master" not in state:
         found = (
             f"has the keys {trees.listed(map(str, state))}"

@@ -19,7 +19,7 @@ from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope
 from gradtx.selectors import Tree
 from gradtx.state.transfer import carry_over, on_host
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of
 from gradtx.transforms.corrections import log_decay
 from gradtx.trees import Leaves, PyTree
 from gradtx.wrappers.hyperparameters import named_arguments
@@ -127,7 +127,7 @@ def from_optax(
         0.2
     """
     root = driver.root_scope(stage_of(tx), Tree(trees.arrays_only(params)))
-    scopes, fresh = list(root.walk()), jax.eval_shape(lambda: tx.init(params))
+    scopes, fresh = list(root.walk()), jax.eval_shape(lambda: entries_of(tx.init(params)))
     keys = [each.key(each.stage.name) for each in scopes if isinstance(each.stage, Foreign)]
     reading = _Reading(optax_state, {key: fresh[key] for key in keys})
     given = None if step is None else STEPS.check("step", step)

@@ -6,7 +6,7 @@ import jax
 
 from gradtx.arguments.glossary import documented
 from gradtx.core.stage import METRICS
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of
 
 _METRIC = re.compile(rf"(.*/)?(step|{'|'.join(METRICS)})(_\d+)?")  # no buffer may be named so
 
@@ -25,5 +25,6 @@ def metrics(state: State) -> dict[str, jax.Array]:
         >>> {name: value.item() for name, value in gradtx.metrics(state).items()}
         {'grad_norm': 5.0, 'learning_rate': 0.5, 'step': 1}
     """
+    state = entries_of(state)
     # Flax NNX keeps each array in a box, which is a pytree of one leaf.
     return {key: jax.tree.leaves(state[key])[0] for key in sorted(state) if _METRIC.fullmatch(key)}

@@ -18,13 +18,13 @@ from gradtx.state.formats import checked_state, with_evaluation_weights
 from gradtx.state.matching import Matching, Place
 from gradtx.storage import layouts
 from gradtx.storage.codecs import Slot
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of, like
 from gradtx.storage.weights import MASTER
 from gradtx.trees import PyTree
 from gradtx.wrappers.groups import OwnClock
 from gradtx.wrappers.hyperparameters import Injected
 
-_REPORT = re.compile(r"(.*/)?(learning_rate|grad_norm|scheduled_hyperparams)(_\d+)?")
+_REPORT = re.compile(r"(.*/)?(learning_rate|grad_norm)(_\d+)?")
 
 
 @documented
@@ -64,7 +64,7 @@ def carry_over(
         raise ValueError(f"hyperparams must be 'saved' or 'new', but got {hyperparams!r}.")
     saved = _renamed(with_evaluation_weights(checked_state(state)), rename or {})
     root = driver.root_scope(stage_of(tx), Tree(trees.arrays_only(params)))
-    move = _Move(saved, tx.init(params), root)
+    move = _Move(saved, entries_of(fresh := tx.init(params)), root)
     for scope in root.walk() if not drop else ():
         scope.stage.verify(saved, scope)
     move.buffers()
@@ -76,7 +76,7 @@ def carry_over(
     }
     if lost:
         raise ValueError(_listing(lost, move.new))
-    return move.new
+    return like(fresh, move.new)  # type: ignore[no-any-return]
 
 
 def _renamed(state: State, names: Mapping[str, str]) -> State:

@@ -26,6 +26,16 @@ SCALES = ":scales"
 MEND = "Call tx.init(params) to start again, or gradtx.carry_over(state, tx, params) to go on."
 
 
+def entries_of(state: Any) -> Any:
+    """The dict of a state. `gradtx.optax` keeps it in a named tuple."""
+    return state.entries if getattr(state, "_fields", None) == ("entries",) else state
+
+
+def like(state: Any, entries: State) -> Any:
+    """The inverse of `entries_of`."""
+    return entries if entries_of(state) is state else type(state)(entries)
+
+
 def new_buffer(key: str, slots: Slots, tree: Tree, mirrors: bool) -> State:
     """The state entries of a buffer."""
     values = {path: slot.values for path, slot in slots.items()}
@@ -49,6 +59,7 @@ class Store:
         self.buffers: dict[str, Slots] = {}
         self._found: dict[str, Slots] = {}
         self._mirrors: dict[str, bool] = {}
+        self._foreign: set[str] = set()
 
     def entry(self, key: str) -> Any:
         if key not in self.state:
@@ -64,6 +75,11 @@ class Store:
 
     def save(self, key: str, value: Any) -> None:
         self.scalars[key] = value
+
+    def save_foreign(self, key: str, value: Any) -> None:
+        """For a state whose types are not gradtx's to keep. They may change after `init`."""
+        self.save(key, value)
+        self._foreign.add(key)
 
     def slots(self, key: str, mirrors: bool) -> Slots:
         """A buffer, by path or by the name of a pack."""
@@ -108,5 +124,6 @@ class Store:
             for name, new in ((key + PACKED, values), (key + SCALES, scales)):
                 if name in self.state:
                     changes[name] = {p: new.get(p, old) for p, old in self.state[name].items()}
-        typed = {k: jax.tree.map(placement.conform, x, self.state[k]) for k, x in changes.items()}
-        return {**self.state, **typed}
+        for key in sorted(changes.keys() - self._foreign):
+            changes[key] = jax.tree.map(placement.conform, changes[key], self.state[key])
+        return {**self.state, **changes}

@@ -13,7 +13,7 @@ from gradtx.core import driver
 from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import chain
 from gradtx.core.foreign import Foreign
-from gradtx.core.pair import GradientTransformation, stage_of
+from gradtx.core.pair import GradientTransformation, Init, stage_of
 from gradtx.core.stage import ALL_KEYWORDS
 from gradtx.numerics.norms import norm_in_a_loop
 from gradtx.optimizers.quasi_newton import lbfgs
@@ -31,7 +31,7 @@ Carry: TypeAlias = tuple[PyTree, State]
 
 def own(tx: GradientTransformation) -> GradientTransformation:
     """`tx` as a gradtx transformation, if it is another library's."""
-    return tx if hasattr(stage_of(tx), "call") else chain(tx)
+    return tx if hasattr(stage_of(tx), "call") and type(tx.init) is Init else chain(tx)
 
 
 class Problem:

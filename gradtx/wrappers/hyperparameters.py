@@ -15,8 +15,8 @@ from gradtx.arguments.glossary import documented
 from gradtx.core.context import at_step
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.stage import Scope, Stage, Trait
-from gradtx.storage.store import State
-from gradtx.trees import nearest
+from gradtx.storage.store import State, entries_of, like
+from gradtx.trees import listed, nearest
 
 # The state does not say which function a value is for. These are the names in gradtx's own.
 _RANGES = dict.fromkeys(["b1", "b2", "b3"], Decay) | dict.fromkeys(
@@ -27,8 +27,9 @@ _RANGES = dict.fromkeys(["b1", "b2", "b3"], Decay) | dict.fromkeys(
 class Injected(Stage):
     """Builds its child again at each update, from the state's values and the schedules'."""
 
-    def __init__(self, factory: Call, values: dict[str, Any]) -> None:
-        self.factory, self.values = factory, values
+    def __init__(self, factory: Call, values: dict[str, Any], shown: dict[str, Any]) -> None:
+        """`shown` are schedules whose latest values the state holds too, only to be read."""
+        self.factory, self.values, self.shown_schedules = factory, values, shown
         self.settable = {name: x for name, x in values.items() if not callable(x)}
         with jax.ensure_compile_time_eval():
             first = self.built(
@@ -49,11 +50,14 @@ class Injected(Stage):
         return stage_of(self.factory.function(*arguments.args, **arguments.kwargs))
 
     def extra_state(self, scope: Scope, params: Any) -> State:
-        return {
-            scope.key("hyperparams"): {
-                n: jnp.array(x, scope.dtype) for n, x in self.settable.items()
-            }
-        }
+        values = self.settable | {n: x(jnp.int32(0)) for n, x in self.shown_schedules.items()}
+        return {scope.key("hyperparams"): {n: jnp.array(x, scope.dtype) for n, x in values.items()}}
+
+    def receive(self, gradients: Any, ctx: Any) -> Any:
+        key = ctx.scope.key("hyperparams")
+        now = {name: ctx.value(schedule) for name, schedule in self.shown_schedules.items()}
+        ctx.state.save(key, ctx.state.load(key) | now)
+        return {}
 
     def enter(self, index: int, scope: Scope) -> Scope:
         if (store := scope.store) is None:
@@ -61,10 +65,11 @@ class Injected(Stage):
 
         def build() -> Stage:
             step, stored = store.load(scope.clock), store.load(scope.above.key("hyperparams"))
-            scheduled = (name for name in self.values if name not in self.settable)
-            return self.built(
-                stored | {n: at_step(self.values[n], step, scope.dtype) for n in scheduled}
-            )
+            if unknown := stored.keys() - self.values.keys() - self.shown_schedules.keys():
+                raise ValueError(f"The state has {listed(unknown)}, which {self} does not inject.")
+            scheduled = {n: x for n, x in self.values.items() if n not in self.settable}
+            now = {name: at_step(x, step, scope.dtype) for name, x in scheduled.items()}
+            return self.built({n: x for n, x in stored.items() if n in self.settable} | now)
 
         child = scope.tree.once(scope.above.key("hyperparams"), build)
         return scope.replace(
@@ -107,14 +112,22 @@ def named_arguments(call: Call) -> dict[str, tuple[Any, Any]]:
 
 
 @piece
-def injected(factory: Callable[..., Any], static_args: Any, args: Any, kwargs: Any) -> Stage:
+def injected(
+    factory: Callable[..., Any],
+    static_args: Any,
+    args: Any,
+    kwargs: Any,
+    shows_schedules: bool = False,
+) -> Stage:
     call = Call(factory, args, kwargs)
+    given = {name: x for name, x in named_arguments(call).items() if name not in static_args}
     values = {
-        name: value
-        for name, (value, annotation) in named_arguments(call).items()
-        if name not in static_args and _is_hyperparameter(value, annotation)
+        name: x for name, (x, annotation) in given.items() if _is_hyperparameter(x, annotation)
     }
-    return Injected(call, values)
+    schedules = {name: x for name, (x, _) in given.items() if shows_schedules and callable(x)}
+    return Injected(
+        call, values, {n: x for n, x in schedules.items() if _is_hyperparameter(x, None)}
+    )
 
 
 @documented
@@ -161,13 +174,13 @@ def set_hyperparams(state: State, **values: Any) -> State:
         >>> float(gradtx.set_hyperparams(state, learning_rate=0.25)["hyperparams"]["learning_rate"])
         0.25
     """
+    given, state = state, copy.copy(entries_of(state))
     homes = {
         key.removesuffix("hyperparams") + name: (key, name)
         for key in state
         if key.rpartition("/")[2] == "hyperparams"
         for name in state[key]
     }
-    state = copy.copy(state)
     for full_name, value in values.items():
         if full_name not in homes:
             raise ValueError(
@@ -180,4 +193,4 @@ def set_hyperparams(state: State, **values: Any) -> State:
         # Mapped, so that the box in which Flax NNX keeps the array stays.
         new = jax.tree.map(functools.partial(jnp.full_like, fill_value=value), state[key][name])
         state[key] = state[key] | {name: new}
-    return state
+    return like(given, state)  # type: ignore[no-any-return]

@@ -118,7 +118,6 @@ LEFT_OUT = {
     "inject_hyperparams": {"hyperparam_dtype"},
     "lookahead": {"reset_state"},
     "schedule_free": {"state_dtype"},
-    "scale_by_factored_rms": {"decay_rate_fn"},
 }
 DIFFERENT = {
     "muon",
@@ -127,14 +126,15 @@ DIFFERENT = {
     "chain",
     "GradientTransformation",
 }  # see docs/porting.md
+FUNCTIONS = [name for name in gradtx.__all__ if inspect.isfunction(getattr(gradtx, name))]
 
 
-@pytest.mark.parametrize("name", [n for n in gradtx.__all__ if in_optax(n) and n not in DIFFERENT])
+@pytest.mark.parametrize("name", [n for n in FUNCTIONS if in_optax(n) and n not in DIFFERENT])
 def test_same_arguments_and_defaults(name):
     ours, theirs = (
         inspect.signature(f).parameters for f in (getattr(gradtx, name), in_optax(name))
     )
     kept = [argument for argument in theirs if argument not in LEFT_OUT.get(name, ())]
     assert list(ours)[: len(kept)] == kept
-    for argument in set(kept) - {"linesearch", "clip_value_fn", "param_labels"}:
+    for argument in set(kept) - {"linesearch", "clip_value_fn", "decay_rate_fn", "param_labels"}:
         assert ours[argument].default == theirs[argument].default

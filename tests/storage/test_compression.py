@@ -1,5 +1,8 @@
 """Compressed state and stochastic rounding, and the traps that they must avoid."""
 
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ import gradtx as g
 from gradtx.numerics import rounding
 from gradtx.storage import codecs
 from tests.support import assert_close, assert_finite, assert_same, first_update, random_tree, step
+from tests.test_contract import EXTRA, OPTIMIZERS
 
 SHAPE = (40, 128)
 FORMATS = pytest.mark.parametrize("storage", ["bfloat16", "int8"])
@@ -198,3 +202,31 @@ def test_only_an_orthogonalized_momentum_gets_fine_rows():
         scales = {key: x for key, x in each.items() if key.endswith(":scales")}
         fine = {key for key, x in scales.items() if codecs.is_fine(*x.values()).all()}
         assert len(scales) == 3 and fine == {"matrix/m/momentum:scales"}
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"lbfgs"}))
+def test_every_optimizer_keeps_its_largest_step_and_its_distance(name):
+    """The gradients have a mean of 0, 1 and 30 deviations."""
+    tx, shape = OPTIMIZERS[name](1e-3), (16, 272)
+    pool = np.asarray(random_tree((7 * 200 + np.prod(shape),)))
+
+    def run(tx, mean):
+        def body(carry, index):
+            noise = jax.lax.dynamic_slice_in_dim(pool, index * 7, np.prod(shape)).reshape(shape)
+            params, state = step(tx, *carry, {"kernel": mean + noise}, **EXTRA)
+            return (params, state), jnp.abs(params["kernel"] - carry[0]["kernel"]).max()
+
+        start = {"kernel": 0.1 * random_tree(shape, seed=1)}
+        (end, _), largest = jax.lax.scan(body, (start, tx.init(start)), jnp.arange(200))
+        return largest.max(), jnp.linalg.norm(end["kernel"] - start["kernel"])
+
+    def outcomes(tx):
+        return np.array(jax.lax.map(functools.partial(run, tx), jnp.array([0.0, 1.0, 30.0])))
+
+    exact = outcomes(tx)
+    for storage in ("bfloat16", "int8"):
+        with warnings.catch_warnings(action="ignore"):  # "saves nothing"
+            largest, distance = outcomes(g.compress(tx, storage)) / exact
+        # Orthogonalizing magnifies the noise that lies under a gradient of almost rank 1.
+        allowed = [0.03, 0.08, 0.3] if name in ("muon", "dion3") else 0.04
+        assert np.all(largest < [1.25, 1.4, 1.8]) and np.all(abs(distance - 1) < allowed), storage

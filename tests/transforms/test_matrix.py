@@ -278,3 +278,19 @@ def test_whole_matrices_are_dealt_out_to_devices(kind):
     collective = re.compile(r"all-(gather|reduce|to-all)|collective-permute")
     assert " while(" in entry and " dot(" not in entry
     assert not any(collective.search(text) for text in computations if text is not entry)
+
+
+@pytest.mark.parametrize("make", [g.soap, g.shampoo])
+def test_preconditioners_ask_for_full_precision(make):
+    tx, params = make(0.1), {"kernel": jnp.ones((4, 6))}
+    with jax.default_matmul_precision("bfloat16"):
+        program = jax.jit(tx.update).trace(params, tx.init(params), params)
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("shape", [(32, 2**19), (512, 512)])
+def test_half_precision_survives_a_large_constant_matrix(shape):
+    factor = polar._polar(jnp.ones(shape), coefficients.polar_express(5), True, jnp.float16)
+    assert 0.8 < np.linalg.norm(np.float64(factor)) < 3

@@ -87,3 +87,25 @@ def test_mu_dtype_halves_the_momentum_only():
     assert state["v/second_moment"]["head"]["kernel"].dtype == "float32"
     assert_close(result, scan(optax.adam(0.01), params, stream)[0], 2e-3)
     assert g.sgd(0.1, 0.9, accumulator_dtype="bfloat16").init(1.0)["trace"].dtype == "bfloat16"
+
+
+def test_cautious_decay_never_works_against_the_step():
+    params, grads = random_tree((50,)), random_tree((50,), seed=1)
+    tx = g.chain(g.scale_by_sign(), g.add_decayed_weights(0.3, cautious=True), g.scale(-1.0))
+    expected = -np.sign(grads) - 0.3 * params * (np.sign(grads) == np.sign(params))
+    assert_close(first_update(tx, grads, params), expected)
+
+
+def test_each_layer_of_a_stack_has_its_own_rate():
+    rates, grads = [0.0, 0.5, 2.0], random_tree({"stack": (3, 2, 4), "head": (4,)})
+    update = first_update(g.chain(g.sgd(1.0), g.scale_by_layer(rates, "stack")), grads)
+    assert_close(update["stack"], -np.einsum("i,ijk->ijk", rates, grads["stack"]))
+    assert_close(update["head"], -grads["head"])
+    with pytest.raises(ValueError, match=r"3 layers.*'head'"):
+        first_update(g.scale_by_layer(rates, "*"), grads)
+
+
+def test_radam_waits_for_its_variance_in_float32_too():
+    updates = updates_for(g.radam(1.0, b2=0.9999), [1.0] * 6)
+    assert_close(updates[:5], [-1.0] * 5)
+    assert -0.1 < updates[5] < 0

@@ -1,5 +1,8 @@
 """Accumulation, the guard and loss scaling, alone and nested."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,3 +127,50 @@ def test_loss_scale_rescues_float16_gradients():
     run = g.minimize(loss, start, g.dynamic_loss_scale(tx, initial_scale=2.0**48), steps=54)
     assert run.status == "finished" and run.state["skipped_steps"] == 4
     assert_close(run.params, 0.98**50, 2e-3)
+
+
+def test_a_missing_gradient_counts_as_zero_in_its_window():
+    gradients = [{"a": 1.0, "b": 1.0}, {"a": None, "b": 1.0}]
+    assert_close(updates_for(g.accumulate(g.sgd(1.0), 2), gradients)[1], {"a": -0.5, "b": -1.0})
+
+
+def test_the_window_follows_its_schedule():
+    tx = g.accumulate(g.sgd(1.0), lambda step: step + 1)
+    assert_close(updates_for(tx, [1.0, 2.0, 4.0, 1.0, 2.0, 6.0]), [-1, 0, -3, 0, 0, -3])
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+def test_the_loss_scale_recovers_in_every_nesting(order):
+    wrappers = g.skip_nonfinite, lambda tx: g.accumulate(tx, 4), g.dynamic_loss_scale
+    tx = functools.reduce(lambda tx, at: wrappers[at](tx), order, g.sgd(1.0))
+
+    def body(state, _):
+        grad = (30 * g.metrics(state)["loss_scale"]).astype("float16")
+        return tx.update(grad, state, 0.0)[::-1]
+
+    state, updates = jax.lax.scan(body, tx.init(0.0), length=24)
+    assert g.metrics(state)["loss_scale"] == 2048
+    assert_close(np.unique(updates), [-30, 0])
+
+
+def spiked(norms, losses=None):
+    tx = g.skip_spikes(g.sgd(1.0), window=16)
+
+    def body(state, item):
+        return tx.update(item[0], state, value=item[1])[::-1]
+
+    state, updates = jax.lax.scan(body, tx.init(0.0), (norms, losses))
+    assert g.metrics(state)["skipped_spikes"] == np.sum(updates == 0)
+    return np.flatnonzero(updates == 0).tolist()
+
+
+def test_spikes_of_the_norm_or_the_loss_are_skipped():
+    level = 1 + 0.1 * jnp.sin(jnp.arange(80.0))
+    assert spiked(level) == spiked(level, -level) == []
+    assert spiked(level.at[30].set(1e4).at[33].set(4).at[50].set(np.nan)) == [30, 33, 50]
+    assert spiked(level, level.at[40].add(2)) == [40]
+
+
+def test_a_lasting_rise_becomes_the_new_level():
+    skipped = spiked((1 + 0.1 * jnp.sin(jnp.arange(80.0))).at[30:].multiply(5))
+    assert skipped[0] == 30 and skipped[-1] < 42

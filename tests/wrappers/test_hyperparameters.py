@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx as g
-from tests.support import assert_close, random_tree, scan
+from tests.support import assert_close, first_update, random_tree, scan, updates_for
 
 
 def test_a_change_does_not_recompile():
@@ -44,3 +44,15 @@ def test_groups_and_refusals():
         g.set_hyperparams(state, **{"a/learning_rate": -1})
     with pytest.raises(ValueError, match="follows a schedule"):
         g.set_hyperparams(g.inject_hyperparams(g.sgd)(lambda t: 0.1).init(1.0), learning_rate=1.0)
+
+
+def test_a_key_is_not_a_hyperparameter():
+    injected, plain = (
+        f(0.1, key=jax.random.key(0)) for f in (g.inject_hyperparams(g.noisy_sgd), g.noisy_sgd)
+    )
+    assert_close(first_update(injected, 1.0), first_update(plain, 1.0))
+
+
+def test_a_factory_gets_its_schedules_value():
+    tx = g.inject_hyperparams(lambda lr: g.scale(-lr))(g.linear_schedule(1.0, 0.0, 4))
+    assert_close(updates_for(tx, [1.0] * 3), [-1, -0.75, -0.5])

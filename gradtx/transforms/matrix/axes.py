@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from gradtx.selectors import Tree
 from gradtx.transforms.matrix.layout import Layout
 
 # From a selector to (input axes, output axes) or (input axes, output axes, blocks).
-AxesBySelector: TypeAlias = Mapping[Any, tuple[Any, ...]] | None
+_Specs: TypeAlias = Mapping[Any, tuple[Any, ...]]
+AxesBySelector: TypeAlias = _Specs | Callable[[Any], _Specs] | None
 
 
 class Axes(NamedTuple):
@@ -75,7 +76,8 @@ class MatrixAxes(PerLeaf):
 
     def choose(self, tree: Tree, paths: Iterable[str]) -> Mapping[str, Axes]:
         given: dict[str, Any] = {}
-        for selector, spec in reversed(list((self.axes or {}).items())):
+        axes = self.axes(tree.value) if callable(self.axes) else self.axes
+        for selector, spec in reversed(list((axes or {}).items())):
             given |= dict.fromkeys(tree.select(selector), spec)
         specs = {path: given.get(path) or layout_of(tree).axes(path) for path in paths}
         if unclear := [path for path, spec in specs.items() if spec is None]:

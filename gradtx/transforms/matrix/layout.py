@@ -67,12 +67,12 @@ class Layout:
         if is_numbered or min(map(len, shapes)) < 2 or max(map(len, shapes)) < 3:
             return outer
         # A norm has one axis, so one with two is stacked, whatever the stack is called.
-        has_stacked_norm = any(
-            is_norm(n) and len(x) == 2 for n, x in zip(members, shapes, strict=True)
-        )
-        if not (has_stacked_norm or (name and _STACK.fullmatch(name[-1]))):
+        norms = [x for n, x in zip(members, shapes, strict=True) if is_norm(n) and len(x) == 2]
+        if not (norms or (name and _STACK.fullmatch(name[-1]))):
             return outer
         shared = [axis for axis in (0, 1) if len({shape[axis] for shape in shapes}) == 1]
+        if len(shared) == 1 and any(x[shared[0]] > min(x) for x in norms):
+            return outer  # that is the model's width, which an embedding shares too
         if len(shared) == 2:  # layers, or the model's width? MaxText puts the width first
             sizes = shapes[0][:2]
             if sizes[0] > sizes[1] and not _EXPERTS.fullmatch(name[-1] if name else ""):

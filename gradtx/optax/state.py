@@ -1,0 +1,163 @@
+"""A gradtx state that answers to the names of Optax's state classes.
+
+Optax nests a tuple for each chain and wrapper. gradtx keeps one flat dict, in which position means
+nothing. So `state[1]` and `state.inner_state` are the state itself, and a field such as `mu` is
+looked up in all of it. If that leaves any doubt, it is an error.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from gradtx.optax.installed import IS_INSTALLED, original
+
+# From the name of a gradtx entry to the field in which Optax keeps the same values.
+WRITABLE = {
+    "hyperparams": "hyperparams",
+    "momentum": "mu",
+    "momentum_of_steps": "ema",
+    "second_moment": "nu",
+    "maximum": "nu_max",
+    "trace": "trace",
+    "trace_of_steps": "trace",
+    "sum_of_squares": "sum_of_squares",
+    "plateau_scale": "scale",
+}
+_READABLE = WRITABLE | {"iterate": "z", "skipped_steps": "total_notfinite"}
+_PLATEAU = {"best": "best_value", "waited": "plateau_count", "cooling": "cooldown_count"}
+_INNER = ("inner_state", "inner_opt_state", "base_optimizer_state")
+
+# The classes that programs look for with `isinstance`, and the entries that make a state one.
+_KINDS = {
+    "ScaleByScheduleState": {"step"},
+    "ScaleByAdamState": {"momentum", "second_moment"},
+    "InjectStatefulHyperparamsState": {"hyperparams"},
+    "MultiStepsState": {"window"},
+    "ApplyIfFiniteState": {"notfinite_count"},
+}
+
+
+def name_of(key: str) -> str:
+    """A key without its groups, and without the number that a repeated stage gets."""
+    return re.sub(r".*/|_\d+$", "", key)
+
+
+def is_optax_state(value: Any) -> bool:
+    """Whether an entry is the state of an Optax stage: a named tuple, or a chain of them."""
+    return any(map(is_optax_state, value)) if type(value) is tuple else hasattr(value, "_fields")
+
+
+def fields_of(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """For each entry that Optax has too, its values by Optax's names."""
+    fields: dict[str, Any] = {"step": {"count": entries["step"]}}
+    for key, value in entries.items():
+        name = name_of(key)
+        if f"{key}:scales" in entries or f"{key}:packed" in entries:
+            continue  # codes or packs, which are not Optax's values
+        if name in _READABLE and not hasattr(value, _READABLE[name]):
+            fields[key] = {_READABLE[name]: value}
+            if re.fullmatch(r"momentum(_\d+)?", key):  # under a prefix it is some optimizer's own
+                fields[key]["ema"] = value
+        elif name == "window":
+            step = entries.get(re.sub("[^/]*$", "step", key, count=1), entries["step"])
+            fields[key] = {"mini_step": value["seen"], "gradient_step": step}
+        elif name == "plateau":
+            fields[key] = {field: value[own] for own, field in _PLATEAU.items()}
+        elif name == "notfinite_count":
+            fields[key] = {name: value, "last_finite": value == 0}
+        elif name != "master" and is_optax_state(value):
+            fields[key] = value
+    return fields
+
+
+def missing(name: str, entries: Mapping[str, Any]) -> str:
+    return (
+        f"This is a gradtx state, and it has no {name!r}. Read its entries by key, as in "
+        f"state['step'], or with gradtx.metrics(state). They are: {', '.join(entries)}."
+    )
+
+
+def unwritable(name: str, key: str) -> str:
+    return (
+        f"{name!r} cannot be set by Optax's name, since gradtx keeps it in another form. "
+        f"Change state.entries[{key!r}], or start from gradtx.from_optax or gradtx.carry_over."
+    )
+
+
+class _Tuple(NamedTuple):
+    entries: dict[str, Any]
+
+
+class State(_Tuple):
+    """What `init` returns in `gradtx.optax`. `entries` is the ordinary gradtx state.
+
+    It is a named tuple, since Flax and Orbax save those as they are.
+    """
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in _INNER:
+            return self
+        if name == "inner_states":
+            groups = (key.partition("/")[0] for key in self.entries if "/" in key)
+            return {group: self[group] for group in dict.fromkeys(groups)}
+        return self._field(name)[1]
+
+    def _field(self, name: str) -> tuple[str, Any]:
+        """The one entry that has a field, and the field's value."""
+        if name == "count":
+            return "step", self.entries["step"]
+        found = {}
+        for key, fields in fields_of(self.entries).items():
+            fields = fields._asdict() if hasattr(fields, "_asdict") else fields
+            if isinstance(fields, dict) and name in fields:
+                found[key] = fields[name]
+        if not found:
+            raise AttributeError(missing(name, self.entries))
+        if len(found) > 1:
+            choices = " or ".join(f"state[{key!r}]" for key in found)
+            raise LookupError(f"This gradtx state has {name!r} more than once. Write {choices}.")
+        return next(iter(found.items()))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            return self
+        if index in self.entries:
+            return self.entries[index]
+        prefix = f"{index}/"
+        group = {k.removeprefix(prefix): x for k, x in self.entries.items() if k.startswith(prefix)}
+        if not group:
+            raise KeyError(missing(index, self.entries))
+        return as_optax({"step": self.entries["step"]} | group)
+
+    def _replace(self, **changes: Any) -> Self:
+        inner = (changes.pop(name).entries for name in _INNER if name in changes)
+        entries = dict(changes.pop("entries", None) or next(inner, self.entries))
+        for name, value in changes.items():
+            key = self._field(name)[0]
+            if name_of(key) not in WRITABLE:
+                raise ValueError(unwritable(name, key))
+            entries[key] = value
+        return type(self)(entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_optax, (self.entries,)
+
+
+@functools.cache
+def _state_class(kinds: tuple[str, ...]) -> type[State]:
+    bases = [original(kind) for kind in kinds if IS_INSTALLED]
+    names = {"count"}.union(*(base._fields for base in bases))
+    # In place of the accessors of those classes, which would index the tuple.
+    lookups = {n: property(operator.methodcaller("__getattr__", n)) for n in names}
+    return type("State", (State, *bases), {"__slots__": (), "__module__": __name__, **lookups})
+
+
+def as_optax(entries: dict[str, Any]) -> State:
+    names = set(map(name_of, entries))
+    return _state_class(tuple(kind for kind, needs in _KINDS.items() if needs <= names))(entries)
