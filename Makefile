@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 AUDIT_PYTHON ?= python3.12
 AUDIT_VENV ?= .venv-audit
 
-.PHONY: demo test optax-tests lint benchmark audit gpu notebooks
+.PHONY: demo test optax-tests lint benchmark audit gpu gpu-tests docs notebooks
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.digits
@@ -35,8 +35,14 @@ $(AUDIT_VENV)/ready: benchmarks/audit/requirements.txt
 
 # PYTHON must already have a CUDA build of JAX, and the dev extra.
 gpu:
+	$(PYTHON) -m benchmarks accelerator
+
+gpu-tests:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n 12
-	$(PYTHON) -m benchmarks compact packed
+
+docs: $(VENV)/has-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+	@echo Open build/site/index.html
 
 notebooks: $(VENV)/has-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -7,11 +7,22 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 
 import jax
 
-from benchmarks import catalogue, learning, loops, polar, quality, steps, timing
+from benchmarks import (
+    accelerator,
+    backward,
+    catalogue,
+    learning,
+    loops,
+    polar,
+    quality,
+    steps,
+    timing,
+)
 
 STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, steps.compact]
 STEP_SUITES += [steps.packed, steps.matrix]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
+OTHERS += [backward.backward, accelerator.accelerator]
 OTHERS += [quality.quality, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}
 

@@ -15,6 +15,7 @@ from benchmarks.steps import adamw, clipped, lean
 
 TIMED = dict(layers=8, width=512, hidden=1536, key_heads=2, vocabulary=4096)
 MEASURED = dict(layers=24, width=1024, hidden=4096, key_heads=2, vocabulary=8192)
+FORMS = "in backward", "ordinary"
 OPTIMIZERS = {
     "AdamW": (adamw(gradtx), "float32"),
     "clip + AdamW": (clipped(gradtx), "float32"),
@@ -23,7 +24,7 @@ OPTIMIZERS = {
 }
 
 
-def _start(tx, dtype, size, tokens):
+def start(tx, dtype, size, tokens):
     def fill(x):
         return (
             (0.02 * jnp.sin(jnp.arange(x.size, dtype="float32") ** 1.5))
@@ -36,12 +37,11 @@ def _start(tx, dtype, size, tokens):
     return (params, jax.jit(tx.init)(params)), jnp.array(rows)
 
 
-def _steps(tx):
+def whole_step(tx, form):
+    if form == "ordinary":
+        return lambda carry, rows: step_of(tx)(carry, jax.grad(llama.loss)(carry[0], rows))
     trainer = gradtx.update_in_backward(tx, llama.embed, llama.block, llama.head)
-    return {
-        "in backward": lambda carry, rows: trainer.step(*carry, rows)[:2],
-        "ordinary": lambda carry, rows: step_of(tx)(carry, jax.grad(llama.loss)(carry[0], rows)),
-    }
+    return lambda carry, rows: trainer.step(*carry, rows)[:2]
 
 
 def _count(size):
@@ -53,7 +53,9 @@ def backward():
     title = f"In backward / ordinary, {_count(TIMED) / 1e6:.0f}M parameters, 1,024 tokens"
     timing.header(title, "Work", "Step, ms", "Ratio", "Trace + compile, s")
     for work, (tx, dtype) in OPTIMIZERS.items():
-        pair = [timing.compiled(f, *_start(tx, dtype, TIMED, 1024)) for f in _steps(tx).values()]
+        pair = [
+            timing.compiled(whole_step(tx, form), *start(tx, dtype, TIMED, 1024)) for form in FORMS
+        ]
         ours, theirs = timing.race(*(each.run for each in pair))
         seconds = timing.pair(*(each.compile_seconds for each in pair))
         timing.row(work, timing.pair(ours, theirs, 1e3), f"{ours / theirs:.2f}", seconds)
@@ -63,14 +65,12 @@ def backward():
     )
     for work in list(OPTIMIZERS)[1:]:
         command = [sys.executable, "-m", "benchmarks.backward", work]
-        peaks = [
-            int(subprocess.check_output([*command, form])) for form in ("in backward", "ordinary")
-        ]
+        peaks = [int(subprocess.check_output([*command, form])) for form in FORMS]
         timing.row(work, timing.pair(*peaks, 1e-9), timing.pair(*peaks, 1 / _count(MEASURED)))
 
 
 if __name__ == "__main__":
     tx, dtype = OPTIMIZERS[sys.argv[1]]
-    step = jax.jit(_steps(tx)[sys.argv[2]], donate_argnums=0)
-    jax.block_until_ready(step(*_start(tx, dtype, MEASURED, 128)))
+    step = jax.jit(whole_step(tx, sys.argv[2]), donate_argnums=0)
+    jax.block_until_ready(step(*start(tx, dtype, MEASURED, 128)))
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

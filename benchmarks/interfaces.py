@@ -1,5 +1,7 @@
 """The ways that users call an optimizer, each as a contestant."""
 
+import time
+
 import jax
 import numpy as np
 import optax
@@ -92,11 +94,14 @@ def in_torch(make, tree, clip=False, keep=lambda x: True):
     optimizer = make(torch.optim, params)
 
     def run(count):
+        start = time.perf_counter()
         for _ in range(count):
             if clip:
                 torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
             optimizer.step()
+        launching = time.perf_counter() - start
         if ON_GPU:
             torch.cuda.synchronize()
+        return launching
 
     return Contestant(run)

@@ -68,12 +68,19 @@ def fit():
         "Scan",
         "Against loop",
         "Against scan",
+        "Start-up, s",
     )
     for size in (1, 32):
-        contestants = fitted, looped, lambda size: scan(data, rows(size))
-        ours, loop, by_hand = timing.race(*(run_of(each, size) for each in contestants))
+        contestants = looped, lambda size: scan(data, rows(size))
+        # Each call of `fit` compiles, so its steps are timed as the gap between two lengths.
+        lengths = (functools.partial(fitted, steps=n) for n in (STEPS, 51 * STEPS))
+        loop, by_hand, short, long = timing.race(
+            *(run_of(f, size) for f in (*contestants, *lengths))
+        )
+        ours = (long - short) / 50
         times = (timing.figure(x / STEPS * 1e6) for x in (ours, loop, by_hand))
-        timing.row(size, *times, f"{loop / ours:.2f}x", f"{by_hand / ours:.2f}x")
+        ratios = f"{loop / ours:.2f}x", f"{by_hand / ours:.2f}x"
+        timing.row(size, *times, *ratios, timing.figure(short - ours))
 
     timing.header("One epoch at batch size 32", "Examples", "Seconds", "Peak host MB")
     for copies in (100, 1000):

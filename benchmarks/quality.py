@@ -48,3 +48,16 @@ def quality():
     timing.header("Validation loss: mean ± standard deviation of 3 seeds", "Mode", *optimizers)
     for mode in modes:
         timing.row(mode, *(cell(mode, name) for name in optimizers))
+
+    def accumulated(wrap):
+        def make(rate):  # a step takes four calls
+            return wrap(gradtx.accumulate(optimizers["AdamW, b2 0.95"](lambda t: rate(4 * t)), 4))
+
+        dtype = "bfloat16" if wrap is lean else "float32"
+        return np.mean([final_loss(make, 4e-3, LONGEST, s, dtype, 8, width=64) for s in SEEDS])
+
+    plain, small = each(accumulated, [lambda tx: tx, lean])
+    timing.header(
+        "AdamW, accumulating 4 batches", "float32", "bfloat16 weights and mean, int8 state"
+    )
+    timing.row(f"{plain:.3f}", f"{small:.3f} ({small / plain - 1:+.2%})")

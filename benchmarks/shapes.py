@@ -43,12 +43,14 @@ def resnet50():
 TREES = {
     "tiny MLP": [dense(64, 32), dense(32, 32), dense(32, 10)],
     "1,000 leaves": [dense(32, 32)] * 500,
+    "1,000 mixed leaves": [dense(8 + 4 * (i % 7), 16 + 8 * (i % 5)) for i in range(500)],
     "ResNet-50": resnet50(),
     "28M": transformer(6, 512, 16384),
     "124M": transformer(12, 768, 50304),
     "1B": transformer(18, 2048, 50304),
     "28M matrices": transformer(6, 512, 16384)["blocks"],
     "124M matrices": transformer(12, 768, 50304)["blocks"],
+    "1B matrices": transformer(18, 2048, 50304)["blocks"],
     "12 narrow layers": transformer(12, 128, 256)["blocks"],
     # Odd sizes, and no shape twice.
     "small odd": [dense(17 + 13 * i, 30 + 13 * i) for i in range(3)],

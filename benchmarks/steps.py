@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 import gradtx
+import gradtx.optax
 from benchmarks import timing
 from benchmarks.interfaces import eager, in_torch, jitted, scanned, step_of
 from benchmarks.timing import ON_GPU, step_header, step_row
@@ -45,6 +46,9 @@ def core():
     for tree in ["tiny MLP", "1,000 leaves", "28M"]:
         versus("AdamW", tree, adamw)
         versus("SGD", tree, lambda library: library.sgd(0.1))
+    for tree in ["tiny MLP", "28M"]:
+        pair = (jitted(clipped(library), tree) for library in (gradtx.optax, optax))
+        step_row("clip + AdamW, through gradtx.optax", tree, *pair)
 
 
 def interfaces():
@@ -83,25 +87,17 @@ def torch():
 
 
 def compact():
-    """Fewer bytes, against float32 Optax and PyTorch."""
-    for tree in ["124M", "1B"] if ON_GPU else ["28M"]:
-        step_header(f"Compact state, {tree}", "float32 Optax")
-        for work, make in [("AdamW", adamw), ("clip + AdamW", clipped)]:
-            tx, peer = make(gradtx), jitted(make(optax), tree)
-            modes = {"float32": (tx, "float32")} if ON_GPU else {}
-            modes["6 bytes"] = lean(tx), "bfloat16"
-            if tree != "1B" and make is clipped:
-                modes["bfloat16 state"] = gradtx.compress(tx, "bfloat16"), "float32"
-                modes["int8 state"] = gradtx.compress(tx, "int8"), "float32"
-                modes["bfloat16 weights"] = tx, "bfloat16"
-            fused = in_torch(fused_adamw, tree, make is clipped) if ON_GPU and HAS_TORCH else None
-            for mode, (each, dtype) in modes.items():
-                ours = jitted(each, tree, dtype)
-                step_row(f"{work}, {mode}", tree, ours, peer)
-                if fused and mode in ("float32", "6 bytes"):
-                    step_row("the same / PyTorch", tree, ours, fused)
-                del ours
-            del peer, fused
+    """Fewer bytes, against float32 Optax."""
+    step_header("Compact state", "float32 Optax")
+    for work, make in [("AdamW", adamw), ("clip + AdamW", clipped)]:
+        tx, peer = make(gradtx), jitted(make(optax), LARGE)
+        modes = {"6 bytes": (lean(tx), "bfloat16")}
+        if make is clipped:
+            modes["bfloat16 state"] = gradtx.compress(tx, "bfloat16"), "float32"
+            modes["int8 state"] = gradtx.compress(tx, "int8"), "float32"
+            modes["bfloat16 weights"] = tx, "bfloat16"
+        for mode, (each, dtype) in modes.items():
+            step_row(f"{work}, {mode}", LARGE, jitted(each, LARGE, dtype), peer)
 
 
 def packed():
@@ -112,6 +108,9 @@ def packed():
     step_row("packed clip + AdamW", tree, ours, jitted(clipped(optax), tree))
     step_row("the same / optax.flatten", tree, ours, jitted(optax.flatten(clipped(optax)), tree))
     step_row("the same / plain SGD, the floor", tree, ours, jitted(optax.sgd(0.1), tree))
+    tree = "1,000 mixed leaves"
+    ours = jitted(gradtx.packed(clipped(gradtx)), tree)
+    step_row("packed clip + AdamW", tree, ours, jitted(clipped(optax), tree))
 
 
 def matrix():

@@ -17,9 +17,12 @@ ON_GPU = jax.default_backend() == "gpu"
 
 @dataclasses.dataclass
 class Contestant:
-    """`run(n)` takes n steps and waits for them. The other figures are None where unknown."""
+    """`run(n)` takes n steps, waits for them, and returns the seconds that launching them took.
 
-    run: Callable[[int], None]
+    The other figures are None where unknown.
+    """
+
+    run: Callable[[int], float]
     trace_seconds: float | None = None
     compile_seconds: float | None = None  # tracing included
     state_bytes: int | None = None
@@ -61,9 +64,12 @@ def repeated(step, carry, *args):
 
     def run(count):
         nonlocal carry
+        start = time.perf_counter()
         for _ in range(count):
             carry = step(carry, *args)
+        launching = time.perf_counter() - start
         jax.block_until_ready(carry)
+        return launching
 
     def move():
         """Where large arrays happen to lie changes a step by up to 40%, so they do not stay."""

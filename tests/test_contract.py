@@ -34,13 +34,25 @@ OPTIMIZERS = {name: getattr(g, name) for name in PLAIN.split()} | {
     "soap": functools.partial(g.soap, refresh_every=2, max_dim=8),
     "shampoo": functools.partial(g.shampoo, refresh_every=2, max_dim=8),
     "lbfgs": functools.partial(g.lbfgs, memory_size=2, linesearch=None),
+    "galore": functools.partial(g.contrib.galore, rank=2, base_optimizer=g.scale_by_adam(eps=0.1)),
+    "sophia": g.contrib.sophia,
+    "dadapt_adamw": functools.partial(g.contrib.dadapt_adamw, estim_lr0=1.0),
+    "sam": lambda rate: g.contrib.sam(g.adam(rate)),
     "cautious": lambda rate: g.cautious(g.adam(rate)),
     "lookahead": lambda rate: g.lookahead(g.adam(rate), 2, 0.5),
     "schedule_free": lambda rate: g.schedule_free(g.sgd(rate), rate),
 }
 MATRIX = {"muon", "dion3", "soap", "shampoo"}
 SHAPES = {"kernel": (8, 12), "bias": (12,)}
-RATE, STEPS, EXTRA = 0.05, 4, {"value": 100.0}
+RATE, STEPS = 0.05, 4
+
+
+def bowl(params):
+    floats = (x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact))
+    return sum(jnp.sum((x.conj() * x).real) for x in floats)
+
+
+EXTRA = {"value": 100.0, "value_fn": jax.tree_util.Partial(bowl), "hessian": None}
 
 pytestmark = [pytest.mark.parametrize("name", OPTIMIZERS), pytest.mark.usefixtures("quick_compile")]
 
@@ -73,7 +85,7 @@ def test_is_a_value(name):
     assert len(tx) == 2 and tx == twin and hash(tx) == hash(twin)
     assert tx != OPTIMIZERS[name](2 * RATE)
     assert pickle.loads(pickle.dumps(tx)) == tx
-    assert "0x" not in repr(tx)
+    assert repr(eval(repr(tx), vars(g) | vars(g.contrib))) == repr(tx)
 
 
 def test_eager_is_pure_and_equals_scan(name):
@@ -173,7 +185,8 @@ def test_packed_and_compressed(name):
     plain, _ = scan(tx, params, stream, **EXTRA)
     compact, state = scan(g.compress(g.packed(tx), "int8"), params, stream, **EXTRA)
     large, moved = compact.pop("large") - plain["large"], plain.pop("large") - params["large"]
-    assert state["packs"] and np.linalg.norm(large) <= 0.25 * np.linalg.norm(moved)
+    allowed = 0.15 if name == "dion3" else 0.1  # a near tie between rows can go the other way
+    assert state["packs"] and np.linalg.norm(large) <= allowed * np.linalg.norm(moved)
     assert_close(compact, plain, 1e-2 if name == "prodigy" else tolerance(name))  # it shares its d
 
 

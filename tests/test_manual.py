@@ -1,6 +1,8 @@
 """The README, the docs, the notebooks and the examples run; the package is what they say."""
 
 import ast
+import graphlib
+import inspect
 import os
 import pathlib
 import re
@@ -13,11 +15,17 @@ import nbformat
 import pytest
 
 import gradtx
-from docs import reference
 from examples import digits
+from gradtx.arguments.glossary import explained
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = {
+    name: value
+    for module in (gradtx, gradtx.contrib, gradtx.plots)
+    for name in module.__all__
+    if inspect.isfunction(value := getattr(module, name)) or type(value) is type
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,9 +37,15 @@ def test_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert (page.parent / link).exists(), link
 
 
-def test_reference_is_current():
-    assert (ROOT / "docs/reference.md").read_text() == reference.page()
-    assert all(getattr(gradtx, name).__doc__ for name in gradtx.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
+def test_help_is_enough_to_call_it(name):
+    function = PUBLIC[name]
+    signature = inspect.signature(function)
+    if name != "Runner":  # gradtx makes it
+        assert list(explained(function)) == list(signature.parameters)
+        assert ">>>" in function.__doc__
+    assert "Annotated" not in str(signature) and "0x" not in str(signature)
+    assert len(str(signature)) < 500
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -77,19 +91,21 @@ def test_wheel(tmp_path):
     assert "gradtx/py.typed" in names and any(name.endswith("LICENSE") for name in names)
 
 
-def test_imports_run_one_way():
-    order = [
-        "core",
-        "schedules",
-        "transforms",
-        "wrappers",
-        "optimizers",
-        "state",
-        "training",
-        "plots",
-    ]
-    for path in set(ROOT.glob("gradtx/**/*.py")) - {ROOT / "gradtx/__init__.py"}:
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("gradtx"):
-                assert order.index(node.module.split(".")[1]) <= order.index(layer), path
+LAYERS = """trees aliases arguments selectors numerics storage core schedules transforms wrappers
+optimizers state backward training plots contrib optax"""
+
+
+def test_imports_run_one_way_and_in_no_circle():
+    sources = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
+        for path in ROOT.glob("gradtx/**/*.py")
+        if path.name != "__init__.py"
+    }
+    graph = {module: set() for module in sources}
+    for module, source in sources.items():
+        for node in (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom)):
+            names = {node.module, *(f"{node.module}.{each.name}" for each in node.names)}
+            graph[module] |= names & sources.keys()
+        own, *imported = (LAYERS.split().index(x.split(".")[1]) for x in (module, *graph[module]))
+        assert max(imported, default=0) <= own, module
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(sources)

@@ -4,16 +4,19 @@ Counts repeat exactly. They are not times: arithmetic, launch gaps and caches ar
 """
 
 import argparse
+import pathlib
 import sys
+import tomllib
 
 import jax
 import optax
 
 import gradtx
 from benchmarks import llama
-from benchmarks.audit import cases, h100, hlo
+from benchmarks.audit import capacity, cases, h100, hlo
 
 TOKENS = 1024
+BOUNDS = tomllib.loads(pathlib.Path(__file__).with_name("bounds.toml").read_text())
 
 
 def _apply(tx, params, state, grads):
@@ -85,6 +88,7 @@ def table(title, measure, chosen, options):
         label = f"{case.name}; {case.tree}; {case.devices}"
         if options.only and not any(text in label for text in options.only):
             continue
+        bounds = BOUNDS.get(label, {})
         ours, program = measure(case, case.tx, case.dtype)
         theirs = case.peer and measure(case, case.peer, "float32")[0]
         if not has_header:
@@ -92,12 +96,12 @@ def table(title, measure, chosen, options):
             _row("Work; tree; devices", *ours)
             _row(*["---"] * (len(ours) + 1))
             has_header = True
-        _row(label, *(_cell(name, ours, theirs, case.bounds) for name in ours))
+        _row(label, *(_cell(name, ours, theirs, bounds) for name in ours))
         if options.dump:
             options.dump.write(program.as_text())
         failures += [
             f"{label}: {name} is {ours[name]:.2f}, over its bound of {bound}"
-            for name, bound in case.bounds.items()
+            for name, bound in bounds.items()
             if ours[name] > bound
         ]
     return failures
@@ -106,7 +110,12 @@ def table(title, measure, chosen, options):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", help="only the rows whose label holds one of these texts")
 parser.add_argument("--dump", type=argparse.FileType("w"), help="a file for the compiled programs")
+parser.add_argument("--capacity", action="store_true", help="only the largest model for each card")
 options = parser.parse_args()
+if options.capacity:
+    for cells in capacity.rows(training_step):
+        _row(*cells)
+    sys.exit()
 over = table("Optimizer step", optimizer_step, cases.optimizer_steps(), options)
 over += table("Whole training step", training_step, cases.training_steps(), options)
 sys.exit("\n".join(over) or None)

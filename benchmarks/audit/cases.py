@@ -1,4 +1,4 @@
-"""The programs that the audit compiles, and the bound on each count."""
+"""The programs that the audit compiles. bounds.toml has the most that each may take."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import jax
 import optax
 
 import gradtx
+import gradtx.optax
 from benchmarks import llama
 
 SMALL = dict(width=1024, hidden=2048, key_heads=2, vocabulary=4096)
@@ -28,15 +29,12 @@ TREES = {
 
 @dataclasses.dataclass
 class Case:
-    """Bounds are in bytes per parameter on one device, but for `kernels`."""
-
     name: str
     tx: object
     peer: object = None  # Optax's, on float32 weights
     tree: str = "unstacked"
     dtype: str = "float32"
     devices: int = 1
-    bounds: dict = dataclasses.field(default_factory=dict)
     microbatches: int = 0  # of `update_in_backward`; 0 is an ordinary step
     costly_share: float = 1.0  # how often a branch takes its costliest way
     spec_of: Callable = lambda x: jax.P(*[None] * (x.ndim - 2), *["x"] * (x.ndim > 1))
@@ -50,35 +48,31 @@ def clipped(library):
     return library.chain(library.clip_by_global_norm(1.0), adamw(library))
 
 
-def lean(tx):
-    return gradtx.stochastic_rounding(gradtx.compress(tx, "int8"))
+def lean(tx, storage="int8"):
+    return gradtx.stochastic_rounding(gradtx.compress(tx, storage))
 
 
 def optimizer_steps():
     ours, theirs, narrow = clipped(gradtx), clipped(optax), {"dtype": "bfloat16"}
+    guarded = gradtx.skip_nonfinite(ours), optax.apply_if_finite(theirs, 5)
+    int8 = gradtx.compress(ours, "int8")
     for tree in ("unstacked", "stacked"):
         yield Case("AdamW", adamw(gradtx), adamw(optax), tree)
         yield Case("clip + AdamW", ours, theirs, tree)
-        yield Case(
-            "guard + clip + AdamW",
-            gradtx.skip_nonfinite(ours),
-            optax.apply_if_finite(theirs, 5),
-            tree,
-        )
-        yield Case("clip + AdamW, int8 state", gradtx.compress(ours, "int8"), None, tree)
+        yield Case("guard + clip + AdamW", *guarded, tree)
+        yield Case("clip + AdamW, int8 state", int8, None, tree)
         yield Case("AdamW, 6 bytes", lean(adamw(gradtx)), None, tree, **narrow)
         yield Case("clip + AdamW, 6 bytes", lean(ours), None, tree, **narrow)
-    bfloat16 = gradtx.stochastic_rounding(gradtx.compress(ours, "bfloat16"))
-    yield Case("clip + AdamW, 8 bytes", bfloat16, **narrow)
+    yield Case("clip + AdamW, through gradtx.optax", clipped(gradtx.optax), theirs)
+    yield Case("clip + AdamW, 8 bytes", lean(ours, "bfloat16"), **narrow)
     yield Case("clip + AdamW, master copy", ours, **narrow)
-    yield Case(
-        "accumulate 4", gradtx.accumulate(ours, 4), optax.MultiSteps(theirs, 4), costly_share=0.25
-    )
+    windows = gradtx.accumulate(ours, 4), optax.MultiSteps(theirs, 4)
+    yield Case("accumulate 4", *windows, costly_share=0.25)
     for name in ("lamb", "adafactor", "lion"):
         yield Case(name, getattr(gradtx, name)(1e-3), getattr(optax, name)(1e-3))
     yield Case("muon", gradtx.muon(1e-3), optax.contrib.muon(1e-3))
     yield Case("clip + AdamW", ours, theirs, devices=8)
-    yield Case("clip + AdamW, int8 state", gradtx.compress(ours, "int8"), devices=8)
+    yield Case("clip + AdamW, int8 state", int8, devices=8)
     yield Case("clip + AdamW, 6 bytes", lean(ours), None, "stacked", devices=8, **narrow)
     yield Case("muon", gradtx.muon(1e-3), None, "experts", devices=8, spec_of=lambda x: jax.P("x"))
     for make in (gradtx.soap, gradtx.shampoo):
@@ -92,11 +86,7 @@ def training_steps():
         yield Case("clip + AdamW", ours, clipped(optax), "8B", devices=devices)
         yield Case("clip + AdamW, 6 bytes", lean(ours), devices=devices, **narrow)
         yield Case("clip + Muon, 5 bytes", lean(muon), devices=devices, **narrow)
-    yield Case(
-        "clip + AdamW, 8 bytes",
-        gradtx.stochastic_rounding(gradtx.compress(ours, "bfloat16")),
-        **narrow,
-    )
+    yield Case("clip + AdamW, 8 bytes", lean(ours, "bfloat16"), **narrow)
     yield Case("accumulate, 6 bytes", lean(gradtx.accumulate(ours, 4)), **narrow)
     layerwise = {"microbatches": 1, **narrow}
     yield Case("in backward: AdamW, 4 bytes", lean(adamw(gradtx)), **layerwise)

@@ -59,12 +59,9 @@ def average_params(tx: GradientTransformation, decay: Decay = 0.999) -> Gradient
 
     def prepare(log_product: Array, _: Array, decay: Any) -> Any:
         values, new = correction(log_product, decay)
-        return {"share": (1 - decay) * values["now"], "is_first": log_product == 0}, new, 1.0
+        return {"share": (1 - decay) * values["now"]}, new, 1.0  # the first share is 1
 
-    def rule(
-        u: Array, mean: Array, param: Array, share: Array, is_first: Array, dither: Array
-    ) -> Pair:
-        mean = jnp.where(is_first, param, mean)
+    def rule(u: Array, mean: Array, param: Array, share: Array, dither: Array) -> Pair:
         return u, _add_without_bias(mean, share * (param + u - mean), dither)
 
     scalars = {"average_correction": 0.0, "average": Scalar(evaluate=3)}
