@@ -77,7 +77,7 @@ class Call:
                 parts.append(f"{name}=" * is_named + _show(value))
             elif _show(value) != _show(parameter.default):
                 parts.append(f"{name}={_show(value)}")
-        return bracket(f"{self.function.__name__}(", parts, ")")
+        return bracket(f"{getattr(self.function, '__name__', self.function)}(", parts, ")")
 
 
 def bracket(opening: str, parts: list[str], closing: str) -> str:

@@ -63,8 +63,8 @@ class RuleCall:
         return x.astype(placement.real(self.leaf.dtype)) if is_float else x
 
     def _entry(self, x: Any) -> Any:
-        at = xla.operand(self.identity.positions)
-        x = x.at[at].get(mode="promise_in_bounds") if x.ndim else jnp.broadcast_to(x, at.shape)
+        at = self.identity.positions
+        x = xla.entry(x, at) if x.ndim else jnp.broadcast_to(x, at.shape)
         x = self.leaf.by_element(self._as_wide_as_leaf(x))
         return (
             x
@@ -88,8 +88,7 @@ class RuleCall:
         return self.run_again([])[0]
 
     def _invoke(self, inputs: list[Any], old: list[Any]) -> Any:
-        measures = any(x.over == "leaf" for x in self.rule.declared(Statistic).values())
-        second = [each.again() for each in self.sources] if measures else None
+        second = [each.again() for each in self.sources] if self.rule.measures_leaves else None
         if Trait.SHAPED not in self.rule.traits:
             return self._on_one_array(inputs, old, self.own, second)
         each = jax.vmap(self._on_one_array) if self.is_mapped else self._on_one_array

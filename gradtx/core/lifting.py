@@ -23,6 +23,7 @@ from gradtx.storage.rewriting import Rewrite
 from gradtx.trees import Leaves
 
 _HUGE = 2**28  # leaves of this many elements are updated one after another
+_LARGE = 2**16  # or of this many, under a rule that measures each leaf
 
 
 def run_stretch(
@@ -44,7 +45,9 @@ def run_stretch(
     values |= {r: {} for r in results}
     step, compiled = ctx.step, dict[Hashable, Any]()
     seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
-    last_huge: list[jax.Array] = []
+    # Kernels that XLA has merged hold all their results at once, and with sums are not in place.
+    takes_sums = any(task.rule.measures_leaves for task in at_work)
+    earlier: list[jax.Array] = []
     for name in present:
         leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
         kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))
@@ -55,11 +58,11 @@ def run_stretch(
         inputs = {r: tree[name] for r, tree in sources.items() if name in tree}
         operands = [task and task.operands(name) for task in tasks]
         identity = leaf and _identity(name, leaf, ctx, operands, seeds)
-        is_huge = leaf is not None and math.prod(leaf.shape) >= _HUGE
-        if is_huge and last_huge:
-            operands = xla.after(last_huge, operands)
+        waits = leaf is not None and math.prod(leaf.shape) >= (_LARGE if takes_sums else _HUGE)
+        if waits and earlier:
+            operands = xla.after(earlier, operands)
         outputs, written = compiled[kind](inputs, params.get(name), operands, identity, step)
-        last_huge = jax.tree.leaves(written) if is_huge else last_huge
+        earlier = jax.tree.leaves(written) if waits else earlier
         for register, x in outputs.items():
             values[register][name] = x
         for writer, slots in zip(tasks, written, strict=True):

@@ -95,10 +95,9 @@ class Rule(Stage):
             traits |= Trait.STEPS
         elif not is_concrete(*factors) or (self.makes_step is None and not factors):
             traits |= Trait.MAY_STEP
-        by_leaf = any(each.over == "leaf" for each in self.declared(Statistic).values())
         reshapes = any(callable(getattr(each, "initial", each)) for each in buffers.values())
         needs_layout = self.declared(PerLeaf) | self.declared(RandomKey) | self.declared(LayerIndex)
-        is_shaped = not self.elementwise or by_leaf or reshapes or needs_layout
+        is_shaped = not self.elementwise or self.measures_leaves or reshapes or needs_layout
         return traits | Trait.SHAPED if is_shaped else traits
 
     def declared(self, kind: type[T]) -> dict[str, T]:
@@ -106,6 +105,10 @@ class Rule(Stage):
 
     def with_role(self, role: str) -> list[str]:
         return [name for name, x in self.declared(Hyperparameter).items() if x.role == role]
+
+    @property
+    def measures_leaves(self) -> bool:
+        return any(each.over == "leaf" for each in self.declared(Statistic).values())
 
     @property
     def reads_param(self) -> bool:

@@ -63,7 +63,7 @@ class Runner(Context):
         """The result of this scope's stage."""
         plan = Plan()
         values = {plan.fresh(): updates}
-        result = one_tree(self.scope.plan(plan, 0), f"The end of {self.scope.stage}")
+        result = one_tree(self.scope.plan(plan, 0), "The end of a transformation")
         stretch: list[Operation] = []
         for index, operation in enumerate(plan.operations):
             if operation.kind == "wrapper" or operation.measured:

@@ -97,6 +97,10 @@ class Stage:
         """The name here of the next child's entry."""
         return name
 
+    def keys_of(self, index: int, keys: Mapping[str, str]) -> dict[str, str]:
+        """The state's keys for a child's entries, given those for this stage's."""
+        return {name: keys[here] for name, here in self._renames[index].items()}
+
     def enter(self, index: int, scope: "Scope") -> "Scope":
         """The scope of a child, given one that covers all of this stage's leaves."""
         return scope
@@ -165,7 +169,7 @@ class Scope:
         return self.replace(leaves={n: x for n, x in self.leaves.items() if x.members[0] in paths})
 
     def child(self, index: int) -> "Scope":
-        keys = {name: self.keys[here] for name, here in self.stage._renames[index].items()}
+        keys = self.stage.keys_of(index, self.keys)
         child = self.replace(stage=self.stage.children[index], keys=keys, above=self)
         return self.stage.enter(index, child)
 

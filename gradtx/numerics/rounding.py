@@ -34,9 +34,9 @@ class Seed(NamedTuple):
     first_layer: Any = None  # a slice that starts there gets its share of the whole leaf's bits
 
     def value(self, shape: tuple[int, ...]) -> jax.Array:
-        own = self.seeds.at[xla.operand(self.position)].get(mode="promise_in_bounds")
+        own = xla.entry(self.seeds, self.position)
         if self.first_layer is None:
-            return own
+            return own  # type: ignore[no-any-return]
         stride = np.uint32(_STRIDE * math.prod(shape[1:]) % 2**32)
         return own + self.first_layer.astype(jnp.uint32) * stride  # type: ignore[no-any-return]
 

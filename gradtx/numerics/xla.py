@@ -27,9 +27,10 @@ def stored(x: Any) -> Any:
     return _on_cpu(x)
 
 
-def operand(constant: Any) -> Any:
-    """A constant that a CPU kernel takes as an argument, so that equal leaves share one kernel."""
-    return _on_cpu(constant)
+@jax.jit
+def entry(vector: jax.Array, position: Any) -> jax.Array:
+    """`vector[position]`. A CPU kernel takes the position as an argument, so leaves share it."""
+    return vector.at[_on_cpu(position)].get(mode="promise_in_bounds")
 
 
 def unfused(x: Any) -> Any:

@@ -1,15 +1,15 @@
 """A gradtx state that answers to the names of Optax's state classes.
 
-Optax nests a tuple for each chain and wrapper. gradtx keeps one flat dict, in which position means
-nothing. So `state[1]` and `state.inner_state` are the state itself, and a field such as `mu` is
-looked up in all of it. If that leaves any doubt, it is an error.
+Optax nests a tuple for each chain and wrapper, where gradtx keeps one flat dict. `state[1]` and
+`state.inner_state` are views of the entries that belong to that stage, and a field such as `mu` is
+looked up among those. If that leaves any doubt, it is an error.
 """
 
 import functools
 import operator
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from gradtx.optax.installed import IS_INSTALLED, original
 
@@ -86,6 +86,14 @@ def unwritable(name: str, key: str) -> str:
     )
 
 
+class Outline(NamedTuple):
+    """How Optax would nest a stage's state."""
+
+    keys: frozenset[str]  # of the stage's entries
+    children: tuple["Outline", ...]  # of a chain or a wrapper
+    foreign: str | None  # the one entry of an Optax stage
+
+
 class _Tuple(NamedTuple):
     entries: dict[str, Any]
 
@@ -97,12 +105,23 @@ class State(_Tuple):
     """
 
     __slots__ = ()
+    _children: ClassVar[tuple[Outline, ...]] = ()
+
+    def _view(self, index: int) -> Any:
+        if not self._children:  # a named optimizer, whose parts Optax arranges in its own way
+            return self
+        child = self._children[index]
+        if child.foreign:
+            return self.entries[child.foreign]
+        own = child.keys | {"step", "master"}
+        entries = {k: x for k, x in self.entries.items() if k.partition(":")[0] in own}
+        return as_optax(entries, child.children)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name in _INNER:
-            return self
+            return self._view(0)
         if name == "inner_states":
             groups = (key.partition("/")[0] for key in self.entries if "/" in key)
             return {group: self[group] for group in dict.fromkeys(groups)}
@@ -126,7 +145,7 @@ class State(_Tuple):
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, str):
-            return self
+            return self._view(index)
         if index in self.entries:
             return self.entries[index]
         prefix = f"{index}/"
@@ -136,8 +155,10 @@ class State(_Tuple):
         return as_optax({"step": self.entries["step"]} | group)
 
     def _replace(self, **changes: Any) -> Self:
-        inner = (changes.pop(name).entries for name in _INNER if name in changes)
-        entries = dict(changes.pop("entries", None) or next(inner, self.entries))
+        entries = dict(changes.pop("entries", self.entries))
+        for inner in [changes.pop(name) for name in _INNER if name in changes]:
+            foreign = self._children and self._children[0].foreign
+            entries |= {foreign: inner} if foreign else inner.entries
         for name, value in changes.items():
             key = self._field(name)[0]
             if name_of(key) not in WRITABLE:
@@ -146,18 +167,20 @@ class State(_Tuple):
         return type(self)(entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_optax, (self.entries,)
+        return as_optax, (self.entries, self._children)
 
 
 @functools.cache
-def _state_class(kinds: tuple[str, ...]) -> type[State]:
+def _state_class(kinds: tuple[str, ...], children: tuple[Outline, ...]) -> type[State]:
     bases = [original(kind) for kind in kinds if IS_INSTALLED]
     names = {"count"}.union(*(base._fields for base in bases))
     # In place of the accessors of those classes, which would index the tuple.
     lookups = {n: property(operator.methodcaller("__getattr__", n)) for n in names}
-    return type("State", (State, *bases), {"__slots__": (), "__module__": __name__, **lookups})
+    own = {"__slots__": (), "__module__": __name__, "_children": children}
+    return type("State", (State, *bases), own | lookups)
 
 
-def as_optax(entries: dict[str, Any]) -> State:
+def as_optax(entries: dict[str, Any], children: tuple[Outline, ...] = ()) -> State:
     names = set(map(name_of, entries))
-    return _state_class(tuple(kind for kind, needs in _KINDS.items() if needs <= names))(entries)
+    kinds = tuple(kind for kind, needs in _KINDS.items() if needs <= names)
+    return _state_class(kinds, children)(entries)

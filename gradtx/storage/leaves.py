@@ -59,7 +59,7 @@ class Leaf:
         if len(set(sizes)) == 1:
             return jnp.repeat(each, sizes[0])
         owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        return each.at[xla.operand(owners)].get(mode="promise_in_bounds")
+        return xla.entry(each, owners)  # type: ignore[no-any-return]
 
 
 def pack(packing: str, members: Sequence[Any]) -> jax.Array:

@@ -286,8 +286,9 @@ def test_bfloat16_trains_with_stages_after_the_optimizer():
 
 def test_what_does_not_work_names_its_replacement():
     state = switched.chain(switched.trace(0.5), switched.trace(0.9)).init(PARAMS)
+    assert state[1].trace is state["trace_2"]
     with pytest.raises(LookupError, match=r"state\['trace'\] or state\['trace_2'\]"):
-        state[0].trace  # noqa: B018
+        state.trace  # noqa: B018
     with pytest.raises(KeyError, match=r"gradtx\.metrics"):
         switched.tree.get(state, "mu")
     with pytest.raises(ValueError, match=r"state\.entries\['step'\]"):
