@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SELECTOR = 'a glob such as "*/kernel", a list of globs, `leaves_where`, `all_but`, a tree of \
+_SELECTOR = 'a glob such as `"*/kernel"`, a list of globs, `leaves_where`, `all_but`, a tree of \
 booleans, or a function that returns one'
 _MOMENTUM_DTYPE = "A 16-bit dtype stores the momentum in bfloat16, rounded stochastically."
 _DECAY_MASK = f"The parameters that decay, by default all: {_SELECTOR}."

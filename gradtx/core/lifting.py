@@ -80,7 +80,7 @@ def _identity(name: str, leaf: Leaf, ctx: Context, operands: Sequence[Any], seed
     # Only what some rule reads: each operand costs time to trace, a thousand times over.
     positions = ids = seed = None
     if any(x and x.by_position for x in operands):
-        positions = each(ctx.scope.tree.positions.__getitem__, np.int32)
+        positions = each(ctx.scope.tree.positions.__getitem__, np.uint32)
     if any(x and "count" in x.by_position for x in operands):
         ids = each(rounding.name_hash, np.uint32)
     if any(slot.is_coded for x in operands if x for slot in x.slots):

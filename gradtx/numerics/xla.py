@@ -30,7 +30,21 @@ def stored(x: Any) -> Any:
 @jax.jit
 def entry(vector: jax.Array, position: Any) -> jax.Array:
     """`vector[position]`. A CPU kernel takes the position as an argument, so leaves share it."""
-    return vector.at[_on_cpu(position)].get(mode="promise_in_bounds")
+    position = _on_cpu(position.astype(jnp.uint32))  # a signed one would be checked for < 0
+    if position.ndim:
+        return vector.at[position].get(mode="promise_in_bounds")
+    return lax.dynamic_index_in_dim(vector, position, keepdims=False)
+
+
+def split(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    """`lax.split`. A CPU kernel takes its offset as an argument, so equal parts share one."""
+    starts = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
+
+    def by_offsets(flat: jax.Array) -> list[jax.Array]:
+        pairs = zip(lax.optimization_barrier(list(starts)), sizes, strict=True)
+        return [lax.dynamic_slice(flat, [start], [size]) for start, size in pairs]
+
+    return lax.platform_dependent(flat, cpu=by_offsets, default=lambda x: list(lax.split(x, sizes)))  # type: ignore[no-any-return]
 
 
 def unfused(x: Any) -> Any:

@@ -1,6 +1,7 @@
 """What a stage works on: a parameter, a pack of small ones, or a slice of a stacked one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from gradtx.numerics import placement, xla
 
@@ -73,10 +73,11 @@ def unpack(packing: str, packed: Any, shapes: Sequence[tuple[int, ...]]) -> Sequ
 _stack = jax.jit(jnp.stack)
 _unstack = jax.jit(jnp.unstack)
 _join = jax.jit(lambda members: jnp.concatenate([x.ravel() for x in members]))
-_split = jax.jit(
-    lambda flat, shapes: list(map(jnp.reshape, lax.split(flat, [*map(math.prod, shapes)]), shapes)),
-    static_argnums=1,
-)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(flat: jax.Array, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+    return list(map(jnp.reshape, xla.split(flat, [*map(math.prod, shapes)]), shapes))
 
 
 def both(a: Any, b: Any) -> Any:

@@ -124,4 +124,5 @@ def _with_dither(delta: jax.Array, param: jax.Array, seed: rounding.Seed) -> jax
     start = placement.widen(param)
     bits = rounding.random_bits(param.shape, seed.value(param.shape))
     target = rounding.stochastic(start + placement.widen(delta), param.dtype, bits)
-    return rounding.nearest(placement.widen(target) - start, param.dtype).astype(param.dtype)
+    # Bits that say one half round to nearest, in fewer instructions than a cast takes on a CPU.
+    return rounding.stochastic(placement.widen(target) - start, param.dtype, jnp.uint32(2**31))
