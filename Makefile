@@ -9,12 +9,17 @@ AUDIT_VENV ?= .venv-audit
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.digits
 
+# Most of a test's time is code generation. With this, XLA rewrites and fuses as usual, but makes
+# slower code in half the time. Tests of the last bits run without it.
+QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
+
 test: $(VENV)/has-dev
-	$(BIN)/python -m pytest -q -n auto
+	$(QUICK) $(BIN)/python -m pytest -q -n auto -m "not tuned"
+	$(BIN)/python -m pytest -q -n auto -m tuned
 
 # Optax's own test files, against gradtx.optax. `make test` runs a few of them.
 optax-tests: $(VENV)/has-dev
-	$(BIN)/python -m tests.optax.upstream
+	$(QUICK) $(BIN)/python -m tests.optax.upstream
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

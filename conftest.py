@@ -1,6 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,9 @@ import matplotlib
 import pytest
 
 import gradtx
+
+if jax.config.read("jax_disable_most_optimizations") and jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # the older, quicker generator
 
 matplotlib.use("agg")
 gc.set_threshold(200_000)  # tracing makes many objects, and JAX's caches make collections slow
@@ -24,11 +28,3 @@ def _doctest_names(doctest_namespace):
 def x64():
     with jax.enable_x64():
         yield
-
-
-@pytest.fixture
-def quick_compile():
-    """XLA rewrites and fuses as usual, but LLVM does not tune the code. For tiny arrays only."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

@@ -1,6 +1,7 @@
 """An ordinary rematerialized step beside one that updates in the backward pass."""
 
-import resource
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -73,4 +74,7 @@ if __name__ == "__main__":
     tx, dtype = OPTIMIZERS[sys.argv[1]]
     step = jax.jit(whole_step(tx, sys.argv[2]), donate_argnums=0)
     jax.block_until_ready(step(*start(tx, dtype, MEASURED, 128)))
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    # Not getrusage, whose peak is inherited from the parent.
+    print(
+        int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
+    )

@@ -54,7 +54,7 @@ def bowl(params):
 
 EXTRA = {"value": 100.0, "value_fn": jax.tree_util.Partial(bowl), "hessian": None}
 
-pytestmark = [pytest.mark.parametrize("name", OPTIMIZERS), pytest.mark.usefixtures("quick_compile")]
+pytestmark = pytest.mark.parametrize("name", OPTIMIZERS)
 
 
 def tolerance(name):

@@ -94,4 +94,5 @@ def training_steps():
     yield Case("in backward: clip + AdamW, 4 bytes", lean(ours), devices=8, **layerwise)
     yield Case("in backward: the same, 8 micro-batches", lean(ours), microbatches=8, **narrow)
     yield Case("in backward: clip + Muon, 3 bytes", lean(muon), **layerwise)
+    yield Case("in backward: AdamW", adamw(gradtx), tree="8B", microbatches=1)
     yield Case("in backward: clip + AdamW", ours, tree="8B", microbatches=1)

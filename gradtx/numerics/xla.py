@@ -33,7 +33,7 @@ def entry(vector: jax.Array, position: Any) -> jax.Array:
     position = _on_cpu(position.astype(jnp.uint32))  # a signed one would be checked for < 0
     if position.ndim:
         return vector.at[position].get(mode="promise_in_bounds")
-    return lax.dynamic_index_in_dim(vector, position, keepdims=False)
+    return lax.dynamic_index_in_dim(vector, position, keepdims=False)  # type: ignore[no-any-return]
 
 
 def split(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:

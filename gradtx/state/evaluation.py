@@ -6,7 +6,7 @@ from gradtx import trees
 from gradtx.arguments.glossary import documented
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
-from gradtx.state.formats import checked_state, with_evaluation_weights
+from gradtx.state.formats import checked_state, upgraded
 from gradtx.storage import codecs, layouts
 from gradtx.storage.store import State
 from gradtx.storage.weights import MASTER, exact_value
@@ -26,7 +26,7 @@ def eval_params(state: State, params: PyTree) -> PyTree:
         >>> round(float(gradtx.eval_params(state, 3.0 + updates)), 5)
         2.0
     """
-    state, tree = with_evaluation_weights(checked_state(state)), Tree(params)
+    state, tree = upgraded(checked_state(state)), Tree(params)
     masters, chosen = trees.present(state[MASTER]), {}
     marked = (key.rpartition(":eval_") for key in state if ":eval_" in key)
     for key, mark, priority in sorted(marked, key=lambda parts: int(parts[2])):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
-from gradtx.storage.store import State, entries_of
+from gradtx.storage.store import BASIS, State, entries_of
 
 
 def checked_state(state: Any) -> Mapping[str, Any]:
@@ -25,7 +25,20 @@ def checked_state(state: Any) -> Mapping[str, Any]:
     return state
 
 
-def with_evaluation_weights(state: Mapping[str, Any]) -> State:
+def upgraded(state: Mapping[str, Any]) -> State:
+    """With the entries that formats 1 and 2 lacked."""
+    return _basis_marks(state) | _with_evaluation_weights(state)
+
+
+def _basis_marks(state: Mapping[str, Any]) -> State:
+    """Only `in_eigenbasis` ran in another basis. It took branch `v`, and its count was a scalar."""
+    counts = (key for key in state if key.endswith("kronecker_count") and not np.ndim(state[key]))
+    folders = (key.removesuffix("kronecker_count") for key in counts)
+    rotated = [folder for folder in folders if folder + "v/second_moment" in state]
+    return {x + name + BASIS: None for x in rotated for name in ("kronecker", "v/second_moment")}
+
+
+def _with_evaluation_weights(state: Mapping[str, Any]) -> State:
     """Formats 1 and 2 had no ":eval" entries. They show by one count for all parameters."""
     added = {}
     for key in state:

@@ -12,6 +12,7 @@ from typing import Any
 from gradtx.core.combinators import Fork
 from gradtx.core.stage import Scope
 from gradtx.storage import layouts
+from gradtx.storage.store import BASIS
 from gradtx.transforms.matrix.basis import InBasis
 from gradtx.wrappers.caution import WRAPPED
 
@@ -92,7 +93,9 @@ class Matching:
                 fresh.append(place)
 
     def _keeps_meaning(self, place: Place, source: str, fresh: list[Place]) -> bool:
-        """Not if its count is missing, nor if a new stage now rescales what goes into it."""
+        """Not in another basis, nor without its count, nor if a new stage rescales its input."""
+        if place.is_projected != (source + BASIS in self.saved):
+            return False
         counts = (self.count_for(each, source) for each in self.counts if each.anchor is place)
         if any(key not in self.saved for key in counts):
             return False

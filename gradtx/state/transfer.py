@@ -14,7 +14,7 @@ from gradtx.core import driver
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.stage import Scope
 from gradtx.selectors import Tree
-from gradtx.state.formats import checked_state, with_evaluation_weights
+from gradtx.state.formats import checked_state, upgraded
 from gradtx.state.matching import Matching, Place
 from gradtx.storage import layouts
 from gradtx.storage.codecs import Slot
@@ -62,7 +62,7 @@ def carry_over(
     """
     if hyperparams not in ("saved", "new", None):
         raise ValueError(f"hyperparams must be 'saved' or 'new', but got {hyperparams!r}.")
-    saved = _renamed(with_evaluation_weights(checked_state(state)), rename or {})
+    saved = _renamed(upgraded(checked_state(state)), rename or {})
     root = driver.root_scope(stage_of(tx), Tree(trees.arrays_only(params)))
     move = _Move(saved, entries_of(fresh := tx.init(params)), root)
     for scope in root.walk() if not drop else ():

@@ -16,19 +16,19 @@ from gradtx import trees
 from gradtx.storage import codecs
 from gradtx.storage.codecs import Slot
 from gradtx.storage.leaves import pack, unpack
-from gradtx.storage.store import PACKED, SCALES, State
+from gradtx.storage.store import BASIS, PACKED, SCALES, State
 from gradtx.trees import Leaves
+
+_PACKS = re.compile(r"(.*/)?packs(_\d+)?")
 
 
 def is_layout(key: str) -> bool:
     """Whether an entry only says how others are stored, or holds a part of another."""
-    return key.endswith((PACKED, SCALES)) or bool(re.fullmatch(r"(.*/)?packs(_\d+)?", key))
+    return key.endswith((PACKED, SCALES, BASIS)) or bool(_PACKS.fullmatch(key))
 
 
 def packs_in(state: Mapping[str, Any]) -> dict[str, list[str]]:
-    layouts = (
-        x for key, x in state.items() if is_layout(key) and not key.endswith((PACKED, SCALES))
-    )
+    layouts = (x for key, x in state.items() if _PACKS.fullmatch(key))
     return {name: sorted(members) for packs in layouts for name, members in packs.items()}
 
 

@@ -23,6 +23,7 @@ Slots: TypeAlias = dict[str, Slot]
 
 PACKED = ":packed"
 SCALES = ":scales"
+BASIS = ":basis"  # holds nothing, and says that the buffer belongs to another basis
 MEND = "Call tx.init(params) to start again, or gradtx.carry_over(state, tx, params) to go on."
 
 

@@ -10,7 +10,6 @@ import pytest
 import gradtx as g
 from tests.support import assert_close, assert_same, mesh_of, random_tree, step
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 LAYERS = {"up": {"kernel": (3, 8, 12)}, "down": {"kernel": (3, 12, 8)}, "norm": {"scale": (3, 8)}}
 SHAPES = {"embedding": (10, 8), "layers": LAYERS, "gain": (8,), "bias": (10,), "unused": (2,)}
 TOKENS = np.random.default_rng(0).integers(10, size=(4, 6))
@@ -67,7 +66,7 @@ EXACT = {
     "freezing": g.freeze(g.freeze(g.chain(CLIP, g.adamw(RATE)), "*/norm"), "*/up", until=1),
     "muon": g.muon(RATE, ns_steps=9, row_decay=0.9),
     "dion3": g.dion3(RATE, 0.5),
-    "soap": g.soap(RATE, max_dim=8),
+    "soap": g.soap(RATE, eps=1e-3, max_dim=8),
     "three passes": g.chain(CLIP, g.lamb(RATE), g.project_onto_ball(20.0)),
     "novograd": g.novograd(RATE),
     "prodigy": g.prodigy(estim_lr0=0.01),

@@ -62,7 +62,7 @@ def test_a_schedule_may_read_a_traced_attribute():
         assert_same(jax.vmap(run)(sizes), -sizes)
 
 
-def test_compiled_steps_do_not_pile_up(quick_compile):
+def test_compiled_steps_do_not_pile_up():
     def live_programs(rates):
         for rate in rates:
             first_update(g.sgd(float(rate)), 1.0)

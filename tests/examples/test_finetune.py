@@ -11,7 +11,6 @@ import tokenizers
 
 from examples import finetune
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 WORDS, WIDTH = [f"w{i}" for i in range(160)], 32
 
 

@@ -11,6 +11,8 @@ from gradtx.numerics import rounding
 from gradtx.numerics.norms import norm, stored_norm
 from tests.support import assert_close, assert_finite, assert_same, first_update, scan, step
 
+pytestmark = pytest.mark.tuned
+
 NARROW = ["bfloat16", "float16"]
 ADDITIONS = [g.apply_updates, optax.apply_updates, jnp.add]
 

@@ -10,7 +10,7 @@ import gradtx as g
 from gradtx.numerics import xla
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compile"),
+    pytest.mark.tuned,
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="`make audit` counts for a GPU"),
 ]
 SHAPES, SIZE = {"a": (512, 640), "b": (640, 512), "c": (640,)}, 656_000

@@ -19,7 +19,6 @@ import gradtx
 import gradtx.optax as switched
 from tests.support import assert_close, assert_same, mesh_of, random_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 ROOT = pathlib.Path(__file__).parents[2]
 PARAMS = random_tree({"hidden": {"kernel": (4, 6), "bias": (6,)}, "head": {"kernel": (6, 2)}})
 X, Y = random_tree((16, 4), seed=1), jnp.arange(16) % 2

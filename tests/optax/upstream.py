@@ -66,7 +66,6 @@ def difference_of(name):
 
 def main(files):
     jax.config.update("jax_num_cpu_devices", 8)
-    jax.config.update("jax_disable_most_optimizations", True)
     builtins.__import__, outcomes = _import, Outcomes()
     options = ["-q", "--tb=short", "-c", "/dev/null", "-p", "no:cacheprovider", f"--rootdir={ROOT}"]
     options += [f"--ignore={ROOT / name}" for name in UNTOUCHED.split()]

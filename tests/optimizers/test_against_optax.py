@@ -66,10 +66,8 @@ def built(library, name, args, kwargs):
 
 
 @pytest.mark.parametrize(("name", "args", "kwargs"), CASES)
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_same_trajectory(name, args, kwargs, dtype, request):
-    if dtype == "float64":  # float32 gets the code that users get
-        request.getfixturevalue("quick_compile")
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.tuned), "float64"])
+def test_same_trajectory(name, args, kwargs, dtype):
     tolerance = 1e-4 if dtype == "float32" else 1e-10
     if name == "adafactor":  # Optax works its decay out in float32, also for float64 parameters
         tolerance = max(tolerance, 1e-6)

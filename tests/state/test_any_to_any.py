@@ -12,12 +12,11 @@ import gradtx as g
 from tests.support import assert_close, assert_same, random_tree, scan, step
 from tests.test_contract import EXTRA, OPTIMIZERS
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 SHAPES = {"kernel": (4, 6), "bias": (6,)}
 PARAMS = random_tree(SHAPES)
 ONES = jax.tree.map(jnp.ones_like, PARAMS)
 RATE = g.linear_schedule(0.1, 0.0, 50)
-ALL = {name: make(1e-3) for name, make in OPTIMIZERS.items() if name != "noisy_sgd"}
+ALL = {name: make(1e-3) for name, make in OPTIMIZERS.items() if name not in ("noisy_sgd", "sam")}
 
 
 @functools.cache
@@ -151,3 +150,12 @@ def test_what_is_not_a_state_is_refused():
     for wrong in ({"step": 3, "params": PARAMS, "state": state}, optax.adam(0.1).init(PARAMS)):
         with pytest.raises(TypeError, match="not a gradtx state"):
             g.carry_over(wrong, g.adam(0.1), PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("soap", "adam"), ("soap", "shampoo"), ("shampoo", "soap")]
+)
+def test_a_moment_stays_in_its_basis(source, target):
+    params, state = trained(source)
+    with pytest.raises(ValueError, match="'matrix/v/second_moment', for 'kernel'"):
+        g.carry_over(state, ALL[target], params, drop="*kronecker*")

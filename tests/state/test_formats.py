@@ -15,7 +15,6 @@ CASES = [(each, name) for each in (format_1, format_2) for name in each.OPTIMIZE
 IDS = [f"{each.FILE.stem}-{name}" for each, name in CASES]
 # These keep more bits or fewer than they did, so their next steps differ by that noise.
 RECODED = {"int8 centered", "int8 accumulation"}
-pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def load(fixture, name):

@@ -1,7 +1,6 @@
 """Compressed state and stochastic rounding, and the traps that they must avoid."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,13 @@ from gradtx.storage import codecs
 from tests.support import assert_close, assert_finite, assert_same, first_update, random_tree, step
 from tests.test_contract import EXTRA, OPTIMIZERS
 
+pytestmark = pytest.mark.tuned
+
 SHAPE = (40, 128)
+# L-BFGS refuses. The others have nothing to compress, or only the buffers of another row.
+LEFT_OUT = """lbfgs sgd sign_sgd fromage polyak_sgd noisy_sgd schedule_free
+adamw nadamw adamaxw sam lookahead"""
+SUBTRACTING = ("centered rmsprop", "adabelief", "adan", "yogi", "optimistic_adam_v2")
 FORMATS = pytest.mark.parametrize("storage", ["bfloat16", "int8"])
 
 
@@ -204,7 +209,7 @@ def test_only_an_orthogonalized_momentum_gets_fine_rows():
         assert len(scales) == 3 and fine == {"matrix/m/momentum:scales"}
 
 
-@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"lbfgs"}))
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - set(LEFT_OUT.split())))
 def test_every_optimizer_keeps_its_largest_step_and_its_distance(name):
     """The gradients have a mean of 0, 1 and 30 deviations."""
     tx, shape = OPTIMIZERS[name](1e-3), (16, 272)
@@ -224,9 +229,8 @@ def test_every_optimizer_keeps_its_largest_step_and_its_distance(name):
         return np.array(jax.lax.map(functools.partial(run, tx), jnp.array([0.0, 1.0, 30.0])))
 
     exact = outcomes(tx)
-    for storage in ("bfloat16", "int8"):
-        with warnings.catch_warnings(action="ignore"):  # "saves nothing"
-            largest, distance = outcomes(g.compress(tx, storage)) / exact
+    for storage in ["int8"] + ["bfloat16"] * (name in SUBTRACTING):
+        largest, distance = outcomes(g.compress(tx, storage)) / exact
         # Orthogonalizing magnifies the noise that lies under a gradient of almost rank 1.
         allowed = [0.03, 0.08, 0.3] if name in ("muon", "dion3") else 0.04
         assert np.all(largest < [1.25, 1.4, 1.8]) and np.all(abs(distance - 1) < allowed), storage

@@ -10,7 +10,6 @@ import pytest
 import gradtx as g
 from tests.support import assert_close, random_tree
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 X = np.asarray(random_tree((1001, 3)))
 TRUE = np.float32([1, -2, 3])
 DATA, START = (X, X @ TRUE + 0.1 * np.asarray(random_tree((1001,), seed=1))), jnp.zeros(3)

@@ -156,7 +156,6 @@ def check(seed):
         np.testing.assert_allclose(g.eval_params(state, params)[name], expected, 1e-4, 1e-5)
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("seed", range(16))
 def test_equals_the_model(seed):
     check(seed)

@@ -13,6 +13,7 @@ from gradtx.core.plan import Plan, Value, one_tree, with_branches
 from gradtx.core.rules import Rule, asked_for
 from gradtx.core.stage import Scope, Stage
 from gradtx.storage.leaves import Leaf
+from gradtx.storage.store import BASIS
 
 
 class InBasis(Stage):
@@ -28,6 +29,9 @@ class InBasis(Stage):
         facts = tracker.declared(PerLeaf)
         self.project = Rule(project, None, facts, makes_step=False)
         self.restore = Rule(restore, None, facts, makes_step=False)
+
+    def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
+        return {scope.keys[name] + BASIS: None for name, buffer in self.names.items() if buffer}
 
     def enter(self, index: int, scope: Scope) -> Scope:
         if index == 0 or scope.is_outline:
