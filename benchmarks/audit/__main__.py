@@ -88,7 +88,7 @@ def table(title, measure, chosen, options):
         label = f"{case.name}; {case.tree}; {case.devices}"
         if options.only and not any(text in label for text in options.only):
             continue
-        bounds = BOUNDS.get(label, {})
+        bounds = BOUNDS[label]
         ours, program = measure(case, case.tx, case.dtype)
         theirs = case.peer and measure(case, case.peer, "float32")[0]
         if not has_header:

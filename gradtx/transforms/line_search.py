@@ -92,9 +92,12 @@ class LineSearch(WholeTreeStage):
     reads = ("step", "gradient")
 
     def __init__(self) -> None:
-        keep = per_element(lambda g, _: (g, g), {"line_search_gradient": Buffer(holds="other")})
+        def keep(name: str) -> Stage:
+            return stage_of(per_element(lambda x, _: (x, x), {name: Buffer(holds="other")}))
+
         super().__init__(
-            stage_of(keep),
+            keep("line_search_gradient"),
+            keep("line_search_point"),
             scalars={"line_search": Scalar({"value": 0.0, "size": 0.0, "evaluations": 0}, True)},
             keywords=["value", "value_fn", ALL_KEYWORDS],
             traits=Trait.OPAQUE | Trait.COSTLY,
@@ -107,16 +110,19 @@ class LineSearch(WholeTreeStage):
         keywords = {name: x for name, x in runner.keywords.items() if name in wanted}
         scalar = functools.partial(jnp.asarray, dtype=runner.scope.dtype)
 
+        def moved(size: Array) -> Leaves:
+            return {path: params[path] + times(u, size) for path, u in step.items()}
+
         def evaluate(size: Array) -> tuple[_Point, Leaves]:
-            moved = {path: params[path] + times(u, size) for path, u in step.items()}
             loss = jax.value_and_grad(lambda x: scalar(function(runner.tree(x), **keywords)))
-            value, gradient = loss(moved)
+            value, gradient = loss(moved(size))
             gradient = jax.tree.map(jnp.conj, gradient)
             return _Point(size, value, dot(gradient, step, runner)), gradient
 
         start = _Point(scalar(0), scalar(runner.keyword("value")), dot(first, step, runner))
         search = _search(evaluate, start, first, _MOST_EVALUATIONS)
         runner.run(0, search.gradient)
+        runner.run(1, moved(search.best.size))
         evaluations = runner.load("line_search")["evaluations"] + search.evaluations
         found = {"value": search.best.value, "size": search.best.size, "evaluations": evaluations}
         runner.store("line_search", found)
@@ -133,11 +139,11 @@ def wolfe_line_search() -> Stage:
 def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tuple[Array, PyTree]]:
     """Like `jax.value_and_grad`, but reuses what the line search of `lbfgs` found at this point.
 
-    Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step.
+    Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step,
+    unless the parameters are not where the search ended.
 
     Args:
-        value_fn: The loss. It must be the same function at every step, and nothing after the search
-            may change the step.
+        value_fn: The loss, which is the same function at every step.
 
     Examples:
         >>> value_and_grad = gradtx.value_and_grad_from_state(jnp.square)
@@ -160,6 +166,9 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
             found = {path: x.conj().astype(like[path].dtype) for path, x in found.items()}
             return state["line_search"]["value"].astype(value.dtype), trees.replace(zeros, found)
 
-        return lax.cond(state["line_search"]["size"] > 0, stored, fresh)
+        now, is_known = trees.present(params), state["line_search"]["size"] > 0
+        for path, point in trees.present(state["line_search_point"]).items():
+            is_known &= jnp.allclose(now[path], point, 4 * jnp.finfo(point.dtype).eps, 0)
+        return lax.cond(is_known, stored, fresh)
 
     return value_and_grad

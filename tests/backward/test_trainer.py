@@ -66,7 +66,7 @@ EXACT = {
     "freezing": g.freeze(g.freeze(g.chain(CLIP, g.adamw(RATE)), "*/norm"), "*/up", until=1),
     "muon": g.muon(RATE, ns_steps=9, row_decay=0.9),
     "dion3": g.dion3(RATE, 0.5),
-    "soap": g.soap(RATE, eps=1e-3, max_dim=8),
+    "soap": g.soap(RATE, max_dim=8),
     "three passes": g.chain(CLIP, g.lamb(RATE), g.project_onto_ball(20.0)),
     "novograd": g.novograd(RATE),
     "prodigy": g.prodigy(estim_lr0=0.01),
@@ -85,9 +85,11 @@ EXACT = {
 
 @pytest.mark.parametrize("name", EXACT)
 def test_equals_an_ordinary_step(name):
-    tx, params = EXACT[name], random_tree(SHAPES)
-    result = layerwise(g.update_in_backward(tx, embed, block, head), params)
-    assert_close(result, ordinary(tx, params), 2e-3 if name in ("soap", "dion3") else 1e-4)
+    # In float32, rounding errors decide the eigenvectors of SOAP's smallest eigenvalues.
+    with jax.enable_x64(name == "soap"):
+        tx, params = EXACT[name], random_tree(SHAPES, "float64" if name == "soap" else "float32")
+        result = layerwise(g.update_in_backward(tx, embed, block, head), params)
+        assert_close(result, ordinary(tx, params), 2e-3 if name == "dion3" else 1e-4)
 
 
 def test_micro_batches_equal_one_large_batch():

@@ -101,3 +101,14 @@ def test_optaxs_calling_convention(tx):
     for _ in range(40):
         now = advance(*now)
     assert_close(now[0], [1, 1])
+
+
+def test_a_stored_gradient_is_reused_only_where_it_was_measured():
+    def f(x):
+        return jnp.sum(x**4)
+
+    tx, start = g.lbfgs(), jnp.array([1.0, 2.0])
+    update, state = tx.update(4 * start**3, tx.init(start), start, value=f(start), value_fn=f)
+    shifted = g.value_and_grad_from_state(lambda x: f(x) + 100)  # shows when it is called
+    assert_close(shifted(start + update, state=state)[0], f(start + update))
+    assert_close(shifted(start + update / 2, state=state)[0], f(start + update / 2) + 100)
