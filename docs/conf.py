@@ -72,7 +72,7 @@ def _render_equations(app, what, name, obj, options, lines):
     """In a docstring, an indented line before "Args:" or "Examples:" is an equation."""
     end = next((i for i, line in enumerate(lines) if line in ("Args:", "Examples:")), len(lines))
     for at in reversed([at for at in range(end) if lines[at].startswith("    ")]):
-        lines[at : at + 1] = [".. raw:: html", "", f"    {as_mathml(lines[at])}", ""]
+        lines[at : at + 1] = [".. raw:: html", "", f"    <p>{as_mathml(lines[at])}</p>", ""]
 
 
 def _add_index(app, error):

@@ -11,7 +11,7 @@ _GROUP = r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"  # brackets, three deep
 
 
 def _word(match):
-    word = match[0].replace("_", r"\_")
+    word = match[0]
     return f"b_{word[1]}" if re.fullmatch(r"b\d", word) else rf"\text{{{word}}}"
 
 
