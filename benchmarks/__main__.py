@@ -22,7 +22,7 @@ from benchmarks import (
 STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, steps.compact]
 STEP_SUITES += [steps.packed, steps.matrix]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
-OTHERS += [backward.backward, accelerator.accelerator]
+OTHERS += [backward.backward, backward.peaks, accelerator.accelerator]
 OTHERS += [quality.quality, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}
 

@@ -50,7 +50,7 @@ def _count(size):
 
 
 def backward():
-    """The time of a whole step, and the real peak memory of a process that takes one."""
+    """A whole step that updates in the backward pass, beside an ordinary one."""
     title = f"In backward / ordinary, {_count(TIMED) / 1e6:.0f}M parameters, 1,024 tokens"
     timing.header(title, "Work", "Step, ms", "Ratio", "Trace + compile, s")
     for work, (tx, dtype) in OPTIMIZERS.items():
@@ -61,8 +61,14 @@ def backward():
         seconds = timing.pair(*(each.compile_seconds for each in pair))
         timing.row(work, timing.pair(ours, theirs, 1e3), f"{ours / theirs:.2f}", seconds)
 
+
+def peaks():
+    """The real peak memory of a process that takes one such step."""
     timing.header(
-        f"The same, {_count(MEASURED) / 1e6:.0f}M parameters", "Work", "Peak, GB", "Peak, B"
+        f"In backward / ordinary, {_count(MEASURED) / 1e6:.0f}M parameters",
+        "Work",
+        "Peak, GB",
+        "Peak, B",
     )
     for work in list(OPTIMIZERS)[1:]:
         command = [sys.executable, "-m", "benchmarks.backward", work]

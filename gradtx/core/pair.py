@@ -15,7 +15,7 @@ from gradtx.arguments.glossary import documented
 from gradtx.core import driver
 from gradtx.core.foreign import Foreign
 from gradtx.core.stage import ALL_KEYWORDS, Stage
-from gradtx.storage.store import State
+from gradtx.storage.store import State, entries_of, like
 from gradtx.trees import PyTree
 
 P = ParamSpec("P")
@@ -72,9 +72,12 @@ class Update(Half):
     def __call__(
         self, updates: PyTree, state: State, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, State]:
+        if (entries := entries_of(state)) is not state:
+            updates, entries = self(updates, entries, params, **keywords)
+            return updates, like(state, entries)
         if not isinstance(state, Mapping) or "step" not in state:
             fresh = driver.stand_in(self.stage, state, updates if params is None else params)
-            return Update.__call__(self, updates, fresh, params, **keywords)[0], state
+            return self(updates, fresh, params, **keywords)[0], state
         if ALL_KEYWORDS not in self.stage.keywords:
             keywords = {name: x for name, x in keywords.items() if name in self.stage.keywords}
         arguments = trees.arrays_only(updates), dict(state), trees.arrays_only(params), keywords

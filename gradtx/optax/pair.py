@@ -9,7 +9,7 @@ from gradtx.core.foreign import Foreign
 from gradtx.core.pair import Init, Update
 from gradtx.core.stage import Stage
 from gradtx.optax.installed import IS_INSTALLED, original
-from gradtx.optax.state import Outline, State, as_optax
+from gradtx.optax.state import Outline, as_optax
 from gradtx.wrappers.hyperparameters import Injected
 
 # Optax's wrappers forward keywords to this class only, and NumPyro accepts no other.
@@ -42,19 +42,11 @@ class _Init(Init):
         )
 
 
-class _Update(Update):
-    def __call__(self, updates: Any, state: Any, params: Any = None, **keywords: Any) -> Any:
-        if not isinstance(state, State):
-            return super().__call__(updates, state, params, **keywords)
-        updates, entries = super().__call__(updates, state.entries, params, **keywords)
-        return updates, type(state)(entries)
-
-
 def switched(tx: Any) -> Any:
     """`tx` with a state that answers to Optax's names. To gradtx it is still `tx`."""
     if not isinstance(half := tx.update, Update):
         return tx
-    return Transformation(_Init(half.call, half.stage), _Update(half.call, half.stage))
+    return Transformation(_Init(half.call, half.stage), half)
 
 
 def standing_in(name: str, build: Callable[..., Any], **lacking: Any) -> Callable[..., Any]:

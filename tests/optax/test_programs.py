@@ -304,6 +304,8 @@ def test_the_state_saves_and_moves(tmp_path):
     assert_same(serialization.from_bytes(tx.init(PARAMS), serialization.to_bytes(state)), state)
     assert_same(pickle.loads(pickle.dumps(state)), state)
     assert pickle.loads(pickle.dumps(tx)) == tx
+    assert gradtx.skip_nonfinite(tx).init(PARAMS).keys() > state.entries.keys()
+    assert gradtx.chain(tx).update(PARAMS, state, PARAMS)[1].count == 3
     assert gradtx.metrics(gradtx.set_hyperparams(state, b1=0.5))["step"] == 2
     assert_same(gradtx.carry_over(state, gradtx.packed(tx), PARAMS)["step"], 2)
     theirs = train(real, real.inject_hyperparams(real.adamw)(0.1), 2, lambda state: state)[1][-1]
