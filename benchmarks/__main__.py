@@ -23,7 +23,7 @@ STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, st
 STEP_SUITES += [steps.packed, steps.matrix]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
 OTHERS += [backward.backward, backward.peaks, accelerator.accelerator]
-OTHERS += [quality.quality, learning.tune, learning.time_to_loss]
+OTHERS += [quality.quality, quality.accumulation, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}
 
 parser = argparse.ArgumentParser(

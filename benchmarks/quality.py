@@ -49,15 +49,21 @@ def quality():
     for mode in modes:
         timing.row(mode, *(cell(mode, name) for name in optimizers))
 
-    def accumulated(wrap):
-        def make(rate):  # a step takes four calls
-            return wrap(gradtx.accumulate(optimizers["AdamW, b2 0.95"](lambda t: rate(4 * t)), 4))
+
+def accumulation():
+    """AdamW over windows of 4 batches. With a quarter of the steps, it needs more seeds."""
+
+    def losses(wrap):
+        def make(rate):
+            adamw = gradtx.adamw(lambda step: rate(4 * step), b2=0.95, **DECAY)
+            return wrap(gradtx.accumulate(adamw, 4))
 
         dtype = "bfloat16" if wrap is lean else "float32"
-        return np.mean([final_loss(make, 4e-3, LONGEST, s, dtype, 8, width=64) for s in SEEDS])
+        return np.array([final_loss(make, 4e-3, LONGEST, s, dtype, 8, width=64) for s in range(12)])
 
-    plain, small = each(accumulated, [lambda tx: tx, lean])
-    timing.header(
-        "AdamW, accumulating 4 batches", "float32", "bfloat16 weights and mean, int8 state"
-    )
-    timing.row(f"{plain:.3f}", f"{small:.3f} ({small / plain - 1:+.2%})")
+    plain, small = each(losses, [lambda tx: tx, lean])
+    changes = small / plain - 1
+    error = np.std(changes, ddof=1) / len(changes) ** 0.5
+    names = "float32", "bfloat16 weights and mean, int8 state", "Change ± standard error"
+    timing.header("Validation loss: mean of 12 seeds", *names)
+    timing.row(f"{plain.mean():.3f}", f"{small.mean():.3f}", f"{changes.mean():+.2%} ± {error:.2%}")
