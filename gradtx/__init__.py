@@ -6,7 +6,6 @@ from gradtx import plots
 from gradtx.aliases import OptState, Params, Updates, for_optax_name
 from gradtx.arguments.checks import ScalarOrSchedule, Schedule
 from gradtx.backward.trainer import update_in_backward
-from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import along, chain, fork, identity, masked, named
 from gradtx.core.declarations import (
     Buffer,
@@ -22,6 +21,7 @@ from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.pieces import join, leafwise
 from gradtx.core.runner import Runner
 from gradtx.core.wrapper import Wrapper
+from gradtx.numerics.apply import apply_updates
 from gradtx.numerics.shards import global_norm
 from gradtx.optimizers.adam_variants import (
     adabelief,

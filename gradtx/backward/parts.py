@@ -1,5 +1,6 @@
 """An ordinary optimizer and its ordinary state, run on a part of the parameters."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,13 @@ from gradtx import trees
 from gradtx.backward.model import Stacked
 from gradtx.backward.totals import Totals
 from gradtx.core import driver
-from gradtx.core.apply import apply_updates
-from gradtx.core.stage import Stage
+from gradtx.core.stage import Scope, Stage
 from gradtx.numerics import xla
+from gradtx.numerics.apply import apply_updates
 from gradtx.selectors import Tree
 from gradtx.storage import layouts
-from gradtx.storage.store import PACKED, SCALES, State
+from gradtx.storage.leaves import Leaf
+from gradtx.storage.store import PACKED, SCALES, State, Store
 from gradtx.storage.weights import MASTER
 from gradtx.trees import Leaves, PyTree
 from gradtx.wrappers.guards import LossScaling
@@ -79,7 +81,17 @@ class Parts:
         """
         totals, values = Totals(known), self.tree.leaves | (layer or {})
         gradients = self.scaling.expected(jax.tree.map(jnp.conj, gradients))
-        part = driver.Part(self.tree, (layer or {}).keys(), index, totals)
+
+        def cut(path: str, leaf: Leaf) -> Leaf:
+            if path not in (layer or {}):
+                return leaf
+            return dataclasses.replace(leaf, shape=(1, *leaf.shape[1:]), first_layer=index)
+
+        def part(stage: Stage, _: Tree, store: Store) -> Scope:
+            whole = driver.root_scope(stage, self.tree, store)
+            leaves = {p: cut(p, x) for p, x in whole.leaves.items() if gradients.get(p) is not None}
+            return whole.replace(leaves=leaves, complete=totals)
+
         shown = self.tree.mirror(gradients), state, self.tree.mirror(values)
         updates, state = driver.update(self.stage, *shown, self.keywords, part)
         own = {path: values[path] for path in gradients}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 
 class Totals:
-    """Stands in for `Context.complete` in one update.
+    """Stands in for `Scope.complete` in one update.
 
     It notes each statistic of that part of the gradient, and answers with the statistic of the
     whole, if an earlier pass has measured it.

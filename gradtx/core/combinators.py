@@ -7,7 +7,7 @@ from gradtx.arguments.calls import bracket
 from gradtx.core.declarations import Buffer
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.plan import Plan, Value, one_tree, with_branches
-from gradtx.core.rules import Rule
+from gradtx.core.rules import limited
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.selectors import Selector
 
@@ -78,7 +78,7 @@ class Fork(Stage):
             # For every branch: were only the second moment limited, Adam's ratio would explode.
             pairs = zip(self.branches, self.children, strict=True)
             bare = [name for name, child in pairs if self.splits and not child.names]
-            record = {n: Rule.limit(plan, x, scope, apart=n in bare) for n, x in record.items()}
+            record = limited(plan, record, scope, apart=bare)
         for index, name in enumerate(self.branches):
             result = scope.child(index).plan(plan, record[name])
             record[name] = one_tree(result, f"The end of branch {name!r}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -37,8 +37,6 @@ class Context:
     go: Any = None  # whether the gates around the stage let the step happen; None for no gate
     live: dict[str, Any] = dataclasses.field(default_factory=dict)  # of parameters that may rest
     salt: Any = 0  # tells apart the calls of one step, for stochastic rounding
-    # If the update covers some layers only: from a statistic of those to the statistic of all.
-    complete: Callable[[str, str | None, jax.Array], jax.Array] | None = None
 
     def at(self, scope: Scope, **changes: Any) -> Self:
         return dataclasses.replace(self, scope=scope, **changes)
@@ -47,6 +45,11 @@ class Context:
     def step(self) -> jax.Array:
         """The number of steps taken so far."""
         return self.state.load(self.scope.clock)  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> Any:
+        """That of real scalars: float32, or float64 if a parameter is."""
+        return self.scope.dtype
 
     def value(self, hyperparameter: Any) -> Any:
         """A number, a traced value or a schedule, at this step."""
@@ -106,8 +109,8 @@ class Context:
 
         additive = "sum" if kind == "sum" else "norm"
         total = shards.measure(additive, [(counted(name), leaves[name].shards) for name in terms])
-        if self.complete and (path is None or leaves[path].first_layer is not None):
-            total = self.complete(additive, path, total)
+        if self.scope.complete and (path is None or leaves[path].first_layer is not None):
+            total = self.scope.complete(additive, path, total)
         if kind != "rms":
             return total
         size = sum(

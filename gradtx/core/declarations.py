@@ -44,9 +44,10 @@ class Buffer:
         _one_of("holds", self.holds, ["gradients", "squares", "parameters", "other", None])
         _one_of("narrowest", self.narrowest, [*FORMATS, None])
 
-    def storage(self, asked: str) -> str:
+    @property
+    def fewest_bits(self) -> str:
         is_filled = not callable(self.initial) and self.holds != "parameters"
-        return max(asked, self.narrowest or ("int8" if is_filled else "float32"), key=FORMATS.index)
+        return self.narrowest or ("int8" if is_filled else "float32")
 
 
 @dataclasses.dataclass(frozen=True)

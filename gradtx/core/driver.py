@@ -1,8 +1,8 @@
 """Runs a composition on the user's trees."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,6 @@ from gradtx.storage.leaves import Leaf, hold, zero_unless
 from gradtx.storage.store import State, Store
 from gradtx.storage.weights import Weights, initial_masters, is_low_precision
 from gradtx.trees import Leaves, PyTree
-
-
-class Part(NamedTuple):
-    """An update of some leaves only, of which the `sliced` ones are one layer of their stacks."""
-
-    whole: Tree
-    sliced: Set[str]
-    layer: Any
-    complete: Callable[..., Any]  # see `Context.complete`
 
 
 def root_scope(stage: Stage, tree: Tree, store: Store | None = None) -> Scope:
@@ -109,16 +100,15 @@ def update(
     state: State,
     params: PyTree,
     keywords: Mapping[str, Any],
-    part: Part | None = None,
+    root: Callable[[Stage, Tree, Store], Scope] = root_scope,
 ) -> tuple[PyTree, State]:
+    """One update. A `root` of the caller's own may cover a part of the parameters only."""
     given, store = trees.flatten(grads), Store(state)
     tree = Tree(params) if params is not None else _outline(stage, grads, given, state)
     trees.match(tree.leaves, given, "gradient")
-    scope = root_scope(stage, part.whole if part else tree, store)
-    if part:
-        scope = _cut(scope, part, given)
+    scope = root(stage, tree, store)
     weights = Weights(None if params is None else tree.leaves, store)
-    runner = Runner(scope, store, weights, keywords, complete=part and part.complete)
+    runner = Runner(scope, store, weights, keywords)
 
     gradients = {
         path: _as_gradient(given[path], leaf)
@@ -164,16 +154,6 @@ def _outline(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tree:
         if path not in present
     }
     return Tree(trees.replace(mirrors[0], gaps | present))
-
-
-def _cut(scope: Scope, part: Part, given: Leaves) -> Scope:
-    def cut(path: str, leaf: Leaf) -> Leaf:
-        return dataclasses.replace(leaf, shape=(1, *leaf.shape[1:]), first_layer=part.layer)
-
-    leaves = {path: leaf for path, leaf in scope.leaves.items() if given.get(path) is not None}
-    return scope.replace(
-        leaves={p: cut(p, x) if p in part.sliced else x for p, x in leaves.items()}
-    )
 
 
 def _as_gradient(x: Any, leaf: Leaf) -> Any:

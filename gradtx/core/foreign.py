@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from gradtx import trees
@@ -13,6 +12,7 @@ from gradtx.core.runner import Runner
 from gradtx.core.stage import ALL_KEYWORDS, Scope, Trait
 from gradtx.core.whole import WholeTreeStage
 from gradtx.numerics import placement
+from gradtx.storage.foreign import copied, counts_in, owners_in
 from gradtx.storage.leaves import both, hold, zero_unless
 from gradtx.storage.store import State
 from gradtx.trees import Leaves
@@ -49,23 +49,22 @@ class Foreign(WholeTreeStage):
 
     def extra_state(self, scope: Scope, params: Mapping[str, Any]) -> State:
         wide = {path: placement.widen(placement.on_device(params[path])) for path in scope.leaves}
-        # A state that holds the parameters themselves could not be donated along with them.
-        inner = jax.tree.map(_fresh, self.tx.init(scope.tree.mirror(wide)))
+        inner = copied(self.tx.init(scope.tree.mirror(wide)))
         state = {scope.key(self.name): inner}
         for start in {leaf.start for leaf in scope.leaves.values()} - {0}:
-            if counts := _counts(inner, scope):
-                state[f"{scope.key(self.name)}:from_{start}"] = jax.tree.map(_fresh, counts)
+            if counts := counts_in(inner, scope.leaves):
+                state[f"{scope.key(self.name)}:from_{start}"] = copied(counts)
         return state
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
         scope, key = runner.scope, runner.scope.key(self.name)
         if any(leaf.first_layer is not None for leaf in scope.leaves.values()):
             raise ValueError(f"{self} is not gradtx's, so it cannot update one layer at a time.")
-        if runner.complete and not updates:
+        if scope.complete and not updates:
             return {}
         old, live = runner.state.load(key), {p: runner.live[p] for p in updates if p in runner.live}
         absent = scope.leaves.keys() - updates.keys()
-        owners = owners_in(old, scope) if live or absent else {}
+        owners = owners_in(old, scope.leaves) if live or absent else {}
         live |= dict.fromkeys(absent & set(owners.values()), jnp.array(False))
         shown = {
             path: zero_unless(
@@ -85,7 +84,7 @@ class Foreign(WholeTreeStage):
         kept: Leaves = {}
         for start in sorted({leaf.start for leaf in scope.leaves.values()} - {0}):
             # Parameters that start late run on their own copy of the counts.
-            if _counts(old, scope):
+            if counts_in(old, scope.leaves):
                 late = [path for path, leaf in scope.leaves.items() if leaf.start == start]
                 counts = runner.state.load(f"{key}:from_{start}")
                 its_result, its_new = run(trees.replace(old, counts))
@@ -93,7 +92,8 @@ class Foreign(WholeTreeStage):
                 kept |= {n: x for n, x in trees.present(its_new).items() if owners.get(n) in late}
                 has_started = both(runner.go, runner.state.load("step") >= start)
                 runner.state.save(
-                    f"{key}:from_{start}", hold(has_started, _counts(its_new, scope), counts)
+                    f"{key}:from_{start}",
+                    hold(has_started, counts_in(its_new, scope.leaves), counts),
                 )
         if live:
             now, before = trees.present(new) | kept, trees.present(old)
@@ -105,35 +105,3 @@ class Foreign(WholeTreeStage):
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
-
-
-def owners_in(state: Any, scope: Scope) -> dict[str, str]:
-    """For each array of a foreign state that stands for a parameter, that parameter's path."""
-    owners = {}
-    for name, x in trees.present(state).items():
-        endings = [*(name.split("/", n)[-1] for n in range(name.count("/") + 1)), trees.ROOT]
-        fits = (p for p in endings if p in scope.leaves and scope.leaves[p].shape == jnp.shape(x))
-        if path := next(fits, None):
-            owners[name] = path
-    return owners
-
-
-def _counts(state: Any, scope: Scope) -> Leaves:
-    """The integer scalars that stand beside buffers, as Adam's count does and a schedule's not."""
-    owners = owners_in(state, scope)
-    homes = {
-        name.removesuffix(path).rstrip("/").rpartition("/")[0] for name, path in owners.items()
-    }
-    return {
-        name: x
-        for name, x in trees.present(state).items()
-        if name not in owners
-        and name.rpartition("/")[0] in homes
-        and jnp.issubdtype(jax.typeof(x).dtype, jnp.integer)
-        and not jnp.ndim(x)
-    }
-
-
-def _fresh(leaf: Any) -> Any:
-    is_copied = isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return leaf.copy() if is_copied else leaf

@@ -12,7 +12,7 @@ from gradtx.core.declarations import Buffer, Scalar
 from gradtx.core.rules import asked_for
 from gradtx.core.stage import Scope
 from gradtx.numerics import placement
-from gradtx.storage import codecs
+from gradtx.storage import vectors
 from gradtx.storage.codecs import Slot
 from gradtx.storage.store import State, new_buffer
 
@@ -22,7 +22,7 @@ def initial_state(scope: Scope, params: Mapping[str, Any]) -> State:
     state: State = {}
     for each in scope.walk():
         stage = each.stage
-        stage.facts(each)  # an unclear shape is an error now, and not at the first step
+        each.facts()  # an unclear shape is an error now, and not at the first step
         state |= {each.scalar_key(name): _scalar(x, each) for name, x in stage.scalars.items()}
         for name, buffer in stage.buffers.items():
             slots = {leaf: _slot(buffer, leaf, each, params) for leaf in each.leaves}
@@ -32,7 +32,7 @@ def initial_state(scope: Scope, params: Mapping[str, Any]) -> State:
 
 
 def _scalar(scalar: Scalar, scope: Scope) -> Any:
-    shape = () if scalar.shared else (max(len(scope.tree.positions), 1),)
+    shape = () if scalar.shared else vectors.shape_for(scope.tree)
 
     def make(initial: Any) -> jax.Array:
         x = at_step(initial, jnp.zeros((), jnp.int32), scope.dtype)
@@ -43,26 +43,21 @@ def _scalar(scalar: Scalar, scope: Scope) -> Any:
 
 
 def _slot(buffer: Buffer, name: str, scope: Scope, params: Mapping[str, Any]) -> Any:
-    leaf, storage = scope.leaves[name], buffer.storage(scope.storage)
+    leaf, compression = scope.leaves[name], scope.compression
     original = params[leaf.members[0]]
     param = jnp.zeros(leaf.shape, leaf.dtype) if scope.reshaped else leaf.gather(params)
     param = placement.on_device(param)
     if callable(buffer.initial):
         wants = asked_for(buffer.initial, 1)
-        facts = {n: said[name] for n, said in scope.stage.facts(scope).items() if n in wants}
+        facts = {n: said[name] for n, said in scope.facts().items() if n in wants}
         make = functools.partial(buffer.initial, **facts)
         made = (jax.vmap(make) if leaf.packing else make)(placement.widen(param))
-        slot = Slot(jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), made))
-        if storage != "float32" and isinstance(x := slot.values, jax.Array):
-            slot = codecs.convert(
-                x, codecs.dtype_for(scope.storage, storage, x.shape, x.dtype, bool(leaf.packing))
-            )
+        made = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), made)
+        slot = compression.holding(made, leaf, buffer.fewest_bits)
     elif buffer.holds == "parameters":
         slot = Slot(jnp.array(param, leaf.dtype))
     else:
-        dtype = codecs.dtype_for(scope.storage, storage, leaf.shape, leaf.dtype, bool(leaf.packing))
-        fine = buffer.holds == "gradients" and name in scope.whitened
-        slot = codecs.constant(param, buffer.initial, dtype, fine)
+        slot = compression.filled(param, buffer.initial, leaf, buffer.fewest_bits, buffer.holds)
     if buffer.sharded:
         slot = jax.tree.map(lambda x: placement.spread(x, original), slot)
     return placement.near(slot, original)

@@ -1,7 +1,8 @@
 """Stages made from a rule for one array."""
 
+import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -59,6 +60,7 @@ class Rule(Stage):
             for name, x in arguments.items()
             if not isinstance(x, _HANDED)
         }
+        self.per_leaf = self.declared(PerLeaf)
         self._read_signature(joins, len(buffers))
 
         self.prepared = list(scalars)  # the scalars that `prepare` gets
@@ -96,7 +98,7 @@ class Rule(Stage):
         elif not is_concrete(*factors) or (self.makes_step is None and not factors):
             traits |= Trait.MAY_STEP
         reshapes = any(callable(getattr(each, "initial", each)) for each in buffers.values())
-        needs_layout = self.declared(PerLeaf) | self.declared(RandomKey) | self.declared(LayerIndex)
+        needs_layout = any(map(self.declared, (PerLeaf, RandomKey, LayerIndex)))
         is_shaped = not self.elementwise or self.measures_leaves or reshapes or needs_layout
         return traits | Trait.SHAPED if is_shaped else traits
 
@@ -117,34 +119,21 @@ class Rule(Stage):
             for each in self.declared(Statistic).values()
         )
 
-    def facts(self, scope: Scope) -> Mapping[str, Mapping[str, Hashable]]:
-        return {name: scope.chosen(each) for name, each in self.declared(PerLeaf).items()}
-
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
         if self.branches is None:
             value = one_tree(value, self)
             if Trait.SQUARES in self.own_traits:
-                value = self.limit(plan, value, scope)
+                value = limited(plan, value, scope)
             return self.plan_on(plan, (value,), scope)
         record = with_branches(value, self.branches, self)
         result = self.plan_on(plan, tuple(record[name] for name in self.branches), scope)
         return record | {self.into: result} if self.into else result
 
-    @staticmethod
-    def limit(plan: Plan, value: Value, scope: Scope, apart: bool = False) -> Any:
-        """`value`, limited so that its squares are finite."""
-        if isinstance(value, dict):
-            return {name: Rule.limit(plan, x, scope, apart) for name, x in value.items()}
-        if value in plan.limited:
-            return value
-        plan.limited.add(result := plan.add("rule", scope.replace(stage=_LIMITS[apart]), (value,)))
-        return result
-
     def plan_on(
         self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any
     ) -> Register:
         if not self.elementwise or self.declared(RandomKey):
-            scope.refuse_parts(True, self.declared(PerLeaf).values())
+            scope.refuse_parts(True)
         elif self.declared(LayerIndex):  # it can place a slice, but not a shard
             scope.only({p for p, x in scope.leaves.items() if x.first_layer is None}).refuse_parts(
                 True
@@ -167,6 +156,24 @@ class Rule(Stage):
                 its_scope = scope if statistic.over == "tree" else parts
                 measured[name] = plan.add("term", its_scope, inputs, statistic=name)
         return plan.add("rule", scope, inputs, measured=measured, **more)  # type: ignore[no-any-return]
+
+
+def limited(plan: Plan, value: Any, scope: Scope, apart: Collection[str] = ()) -> Any:
+    """`value`, limited so that its squares are finite. Branches share the work, unless `apart`."""
+
+    @functools.cache
+    def limit(register: Register, is_apart: bool) -> Register:
+        if register not in plan.limited:
+            register = plan.add("rule", scope.replace(stage=_LIMITS[is_apart]), (register,))
+            plan.limited.add(register)
+        return register
+
+    def walk(x: Value, is_apart: bool) -> Any:
+        if isinstance(x, int):
+            return limit(x, is_apart)
+        return {name: walk(each, is_apart or name in apart) for name, each in x.items()}
+
+    return walk(value, False)
 
 
 # The second is spelled differently, or XLA would store one result for RMSProp's two kernels.

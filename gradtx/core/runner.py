@@ -25,8 +25,9 @@ class Runner(Context):
     """What a `Wrapper` gets in `update`: the means to run its children, and to keep its state.
 
     Trees are flat dicts from a path to an array, and have only the leaves that got a gradient. The
-    methods are `run`, `load`, `store`, `value`, `keyword`, `measure`, `params` and `tree`, and the
-    count of steps is `step`. gradtx makes the runner; `Wrapper` has an example.
+    methods are `run`, `buffer`, `load`, `store`, `value`, `keyword`, `measure`, `params`,
+    `param_dtype` and `tree`. The attributes are `step`, `dtype`, `keywords` and `axes`. gradtx
+    makes the runner; `Wrapper` has an example.
     """
 
     taken: Any = None  # whether the gates that have run so far let the step happen
@@ -51,13 +52,27 @@ class Runner(Context):
         scope = self.scope.child(child)
         more = {"keywords": {**self.keywords, **(keywords or {})}, "live": dict(self.live)}
         inner = self.at(scope, taken=None, salt=self.salt if salt is None else salt, **more)
-        if lazily and Trait.COSTLY in scope.stage.traits and not self.complete:
+        if lazily and Trait.COSTLY in scope.stage.traits and not scope.complete:
             result = inner._in_branch(when, updates)
         else:
             inner.go = both(self.go, when)
             result = {name: zero_unless(when, x) for name, x in inner.execute(updates).items()}
         self.taken, self.live = both(self.taken, both(when, inner.taken)), inner.live
         return result
+
+    def buffer(self, child: int, name: str) -> Leaves:
+        """A buffer of a child that `leafwise` made, as it is now and in full precision."""
+        scope = self.scope.child(child)
+        return self.state.values(scope.key(name), scope.mirrors(name))
+
+    @property
+    def axes(self) -> Mapping[str, Any]:
+        """Each leaf's matrix axes, if the wrapper was given `axes=`."""
+        return self.scope.facts()["axes"]
+
+    def param_dtype(self, name: str) -> Any:
+        """The dtype in which the caller holds a parameter."""
+        return jax.typeof(self.scope.tree.leaves[self.scope.leaves[name].members[0]]).dtype
 
     def execute(self, updates: Leaves) -> Leaves:
         """The result of this scope's stage."""

@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from gradtx.arguments.calls import Call
 from gradtx.core.declarations import Buffer, PerLeaf, Scalar
 from gradtx.core.plan import Plan, Value
 from gradtx.selectors import Tree
+from gradtx.storage.compression import Compression
 from gradtx.storage.leaves import Leaf
 from gradtx.storage.store import Store
 
@@ -23,6 +24,11 @@ METRICS = (
 )
 _RESERVED = ("step", "master", "packs", "hyperparams")
 ALL_KEYWORDS = "*"
+
+
+def entry_name(key: str) -> str:
+    """A key without its groups, and without the number that a repeated stage gets."""
+    return re.sub(r".*/|_\d+$", "", key)
 
 
 class Trait(enum.Flag):
@@ -45,6 +51,7 @@ class Stage:
 
     call: Call  # what built it
     shown: Call  # what it prints as
+    per_leaf: Mapping[str, PerLeaf] = {}  # what it has to be told about each leaf, by name
 
     def __init__(
         self,
@@ -79,7 +86,7 @@ class Stage:
     def _refuse_reserved_names(self) -> None:
         for name in [*self.buffers, *self.scalars]:
             taken = _RESERVED + (METRICS if name in self.buffers else ())
-            if ":" in name or re.sub(r".*/|_\d+$", "", name) in taken:
+            if ":" in name or entry_name(name) in taken:
                 raise ValueError(
                     f"A piece cannot keep an entry named {name!r}. gradtx itself uses "
                     f"{', '.join(taken)}, and names with a colon."
@@ -127,10 +134,6 @@ class Stage:
     def extra_state(self, scope: "Scope", params: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
-    def facts(self, scope: "Scope") -> Mapping[str, Mapping[str, Hashable]]:
-        """What each `PerLeaf` of this stage says, by its name and then by leaf."""
-        return {}
-
     def plan(self, plan: Plan, value: Value, scope: "Scope") -> Value:
         """Adds the stage's work to `plan`. By default that is its children's, in series."""
         for index in range(len(self.children)):
@@ -158,9 +161,10 @@ class Scope:
     above: Any = None  # the scope of the stage that holds this one
     is_outline: bool = False  # whether the leaves stay parameters, and never packs or projections
     clock: str = "step"  # the key of the step count that schedules read
-    storage: str = "float32"  # what `compress` asks for
-    whitened: Set[str] = frozenset()  # the leaves whose momentum gets int8's fine code
+    compression: Compression = Compression()  # noqa: RUF009
     reshaped: bool = False  # whether a projection has given the leaves other shapes
+    # If the update covers some layers only: from a statistic of those to the statistic of all.
+    complete: Callable[[str, str | None, Any], Any] | None = None
 
     def replace(self, **changes: Any) -> "Scope":
         return dataclasses.replace(self, **changes)
@@ -194,34 +198,23 @@ class Scope:
         """Whether a buffer has its parameters' shapes, and so their tree."""
         return not (self.reshaped or callable(self.stage.buffers[name].initial))
 
-    def chosen(self, declared: PerLeaf) -> Mapping[str, Hashable]:
-        """What `declared` says of each leaf."""
+    def facts(self) -> Mapping[str, Mapping[str, Hashable]]:
+        """What each `PerLeaf` of the stage says, by its name and then by leaf."""
         paths = tuple(leaf.members[0] for leaf in self.leaves.values())
-        found = self.tree.once((declared, paths), lambda: declared.choose(self.tree, paths))
-        return {name: found[leaf.members[0]] for name, leaf in self.leaves.items()}
 
-    def refuse_parts(self, needs_shape: bool, declared: Iterable[PerLeaf] = ()) -> None:
+        def said(each: PerLeaf) -> Mapping[str, Hashable]:
+            found = self.tree.once((each, paths), lambda: each.choose(self.tree, paths))
+            return {name: found[leaf.members[0]] for name, leaf in self.leaves.items()}
+
+        return {name: said(each) for name, each in self.stage.per_leaf.items()}
+
+    def refuse_parts(self, needs_shape: bool) -> None:
         """Raises if the stage would take a part of an array for the whole of it."""
-        facts = [(each, self.chosen(each)) for each in declared]
-        for path, leaf in self.leaves.items():
-            if needs_shape and leaf.first_layer is not None:
-                apart = [
-                    each.keeps_layers_apart(said[path], len(leaf.shape)) for each, said in facts
-                ]
-                if not (apart and all(apart)):
-                    raise ValueError(
-                        f"{self.stage} needs all layers of {path!r} at once, so it cannot update "
-                        "them one at a time. If it treats each element alone, say elementwise=True."
-                    )
-            if leaf.undeclared:
-                raise ValueError(
-                    f"{self.stage} needs to know why {path!r} differs along the mesh axes "
-                    f"{leaf.undeclared}. For shards of one model, use gradtx.in_shard_map(tx, "
-                    f"shards={leaf.undeclared}); for a separate run on each device, shards=(). "
-                    "If only the gradient differs, pass params to update."
-                )
-            if needs_shape and leaf.shards:
-                raise ValueError(
-                    f"{self.stage} needs whole arrays. Call it under jit, outside shard_map. "
-                    "If it treats each element alone, say elementwise=True."
-                )
+        parts = {name: leaf for name, leaf in self.leaves.items() if leaf.is_part}
+        facts = self.facts() if parts else {}
+        for name, leaf in parts.items():
+            apart = [
+                each.keeps_layers_apart(facts[keyword][name], len(leaf.shape))
+                for keyword, each in self.stage.per_leaf.items()
+            ]
+            leaf.refuse_part(self.stage, needs_shape, layers_apart=bool(apart) and all(apart))

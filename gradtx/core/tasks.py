@@ -14,10 +14,9 @@ from gradtx.core.declarations import Keyword, RandomKey, Statistic
 from gradtx.core.plan import Operation, Register
 from gradtx.core.rules import Rule
 from gradtx.numerics import xla
-from gradtx.storage import codecs
+from gradtx.storage import vectors
 from gradtx.storage.codecs import Slot
-from gradtx.storage.leaves import hold
-from gradtx.storage.store import MEND
+from gradtx.storage.store import checked_slot
 from gradtx.trees import Leaves
 
 
@@ -38,7 +37,7 @@ class Task:
     ) -> None:
         self.operation, self.ctx, self.scope = operation, ctx, ctx.scope
         self.rule: Rule = operation.scope.stage
-        self.facts = self.rule.facts(self.scope)
+        self.facts = self.scope.facts()
         self.own: dict[str, Leaves] = {}
         offered = {name: ctx.value(x) for name, x in self.rule.hyperparameters.items()}
         offered |= self._keywords() | self._statistics(values)
@@ -58,7 +57,7 @@ class Task:
             if not each.per_leaf or given is None:
                 found[name] = given
                 continue
-            if self.scope.reshaped or self.ctx.complete:
+            if self.scope.reshaped or self.scope.complete:
                 raise ValueError(f"{self.rule} reads {each.name}=, which needs whole parameters.")
             arrays = trees.flatten(given)
             trees.match(self.scope.tree.leaves, arrays, each.name)
@@ -100,14 +99,12 @@ class Task:
             for name, value in shared.items():
                 ctx.store(name, value)
         elif rule.prepare:
-            # A state of format 1 or 2 has one number for all parameters.
-            is_vector = any(x.ndim for x in jax.tree.leaves((old, self.by_position)))
+            is_vector = vectors.are_vectors((old, self.by_position))
             run = jax.vmap(self._prepared) if is_vector else self._prepared
             values, own = run(old, self.by_position)
             self.by_position, new = self.by_position | values, new | own
-        for name, value in new.items():
-            before = ctx.load(name)
-            ctx.store(name, hold(self._moving(present, name, before), value, before))
+        if new:
+            self._advance(new, present)
 
     def _prepared(self, old: dict[str, Any], more: dict[str, Any]) -> Any:
         rule, offered = self.rule, self.offered | more
@@ -121,36 +118,16 @@ class Task:
             )
         return values, dict(zip(rule.prepared, new, strict=True))
 
-    def _moving(self, present: Any, name: str, before: Any) -> Any:
-        """For each parameter of the tree, whether its scalars move on. None is all."""
-        tree, live = self.scope.tree, self.ctx.live
-        paths = [p for n, leaf in self.scope.leaves.items() if n in present for p in leaf.members]
-        resting = [path for path in paths if path in live]
-        key, size = self.scope.scalar_key(name), np.shape(jax.tree.leaves(before)[0])
-        if size == ():
-            absent = self.scope.leaves.keys() - present
-            if (
-                resting
-                or self.ctx.complete
-                or any(np.ndim(tree.leaves.get(path, [])) for path in absent)
-            ):
-                raise ValueError(
-                    f"The state's {key!r} is from gradtx 0.2 or earlier, and has one count for all "
-                    "parameters, but these do not all train at once. Restore the checkpoint with "
-                    "no target, and pass it through gradtx.carry_over(state, tx, params)."
-                )
-            return None
-        if size != (max(len(tree.positions), 1),):
-            raise ValueError(
-                f"The state's {key!r} is for a tree of {size[0]} leaves, but this one has "
-                f"{len(tree.positions)}. Pass the same params to update as to init. {MEND}"
-            )
-        moving = np.zeros(size, bool)
-        moving[[tree.positions[path] for path in paths]] = True
-        if not resting:
-            return None if moving.all() else jnp.asarray(moving)
-        where = np.array([tree.positions[path] for path in resting])
-        return jnp.asarray(moving).at[where].set(jnp.stack([live[path] for path in resting]))
+    def _advance(self, scalars: Mapping[str, Any], present: Any) -> None:
+        """Stores the scalars of the parameters that take this step."""
+        scope, tree, live = self.scope, self.scope.tree, self.ctx.live
+        paths = [p for name, leaf in scope.leaves.items() if name in present for p in leaf.members]
+        lags = any(np.ndim(tree.leaves.get(name, [])) for name in scope.leaves.keys() - present)
+        moves_as_one = not (lags or scope.complete or live.keys() & paths)
+        for name, value in scalars.items():
+            old = self.ctx.load(name)
+            vectors.check(scope.scalar_key(name), old, tree, moves_as_one=moves_as_one)
+            self.ctx.store(name, vectors.advance(value, old, tree, paths, live))
 
     @functools.cached_property
     def shared(self) -> dict[str, Any]:
@@ -162,38 +139,17 @@ class Task:
         leaf = self.scope.leaves.get(name)
         return leaf and (leaf.shape, *(said[name] for said in self.facts.values()))
 
-    def operands(self, name: str) -> Operands | None:
-        if name not in self.scope.leaves:
-            return None
-        slots = [self._checked(buffer, name) for buffer in self.rule.buffers]
+    def operands(self, name: str) -> Operands:
+        slots = [self._slot(buffer, name) for buffer in self.rule.buffers]
         own = {keyword: each[name] for keyword, each in self.own.items() if name in each}
         gates = (self.ctx.go, self.ctx.liveness(name)) if slots else (None, None)
         return Operands(slots, self.shared, self.by_position, own, *gates)
 
-    def _checked(self, buffer: str, name: str) -> Slot:
-        key, leaf, slot = (
-            self.scope.key(buffer),
-            self.scope.leaves[name],
-            self.stored[buffer].get(name),
-        )
-        if slot is None:
-            raise ValueError(
-                f"The state's {key!r} has nothing for {name!r}, so it was made for other "
-                f"parameters. {MEND}"
-            )
-        declared = self.rule.buffers[buffer]
-        if not callable(declared.initial) and np.shape(slot.values) != leaf.shape:
-            raise ValueError(
-                f"The gradient of {name!r} has shape {leaf.shape}, "
-                f"but the state's {key!r} has shape {np.shape(slot.values)} there."
-            )
-        if slot.is_coded:
-            allowed, found = declared.storage(self.scope.storage), slot.values.dtype.name
-            if codecs.FORMATS.index(found) < codecs.FORMATS.index(allowed):
-                raise ValueError(
-                    f"The state's {key!r} is {found}, but this optimizer keeps it in {allowed}. "
-                    "Convert it with gradtx.carry_over(state, tx, params)."
-                )
+    def _slot(self, buffer: str, name: str) -> Slot:
+        key, declared = self.scope.key(buffer), self.rule.buffers[buffer]
+        shape = None if callable(declared.initial) else self.scope.leaves[name].shape
+        slot = checked_slot(self.stored[buffer], key, name, shape)
+        self.scope.compression.check(key, slot, declared.fewest_bits)
         return slot
 
     def finish(self) -> None:

@@ -55,10 +55,13 @@ def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
     """
     if jnp.iscomplexobj(x):
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
-    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms)
+    limit = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms))
     # Not clip: its care for NaN takes several instructions on a CPU.
+    # Not jnp: this is traced for nearly every shape of every optimizer, and lax is quicker.
+    raised = lax.select(lax.lt(x, -limit), lax.full_like(x, -limit), x)
+    limited = lax.select(lax.gt(x, limit), lax.full_like(x, limit), raised)
     # Not +0: XLA would take that from the zeros that a scan's gradient starts as, and keep them.
-    return jnp.where(x > limit, limit, jnp.where(x < -limit, -limit, x)) + -0.0 * x
+    return lax.add(limited, lax.mul(x.dtype.type(-0.0), x))
 
 
 def _shift(dtype: Any) -> float:

@@ -129,6 +129,23 @@ def after(earlier: Any, x: Any) -> Any:
     return lax.platform_dependent(x, earlier, cpu=lambda x, _: x, default=later)
 
 
+def in_turn(earlier: jax.Array, x: Any) -> Any:
+    """The tree `x`, which a CPU reads only once `earlier` has been written.
+
+    With more than eight kernels ready to run, XLA wakes its other threads. That takes longer than
+    the whole update of a small model.
+    """
+    first = lax.slice(unfused(earlier), (0,) * earlier.ndim, (1,) * earlier.ndim)
+    always = _true_of(lax.reshape(first, ()))
+    return jax.tree.map(lambda x: lax.select(always, x, lax.full_like(x, 0)), x)
+
+
+@jax.jit
+def _true_of(x: jax.Array) -> Any:
+    """XLA cannot see that this is true, so it waits for `x`. LLVM can, so it takes no time."""
+    return lax.platform_dependent(x, cpu=lambda x: (x == 0) | (x != 0), default=lambda _: np.True_)
+
+
 def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:
     """`read()`, which a CPU has finished before anything that follows from it begins.
 

@@ -13,13 +13,14 @@ from gradtx.arguments.checks import is_concrete
 from gradtx.arguments.glossary import documented
 from gradtx.core import driver
 from gradtx.core.combinators import chain, identity, masked, named
-from gradtx.core.foreign import Foreign, owners_in
+from gradtx.core.foreign import Foreign
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope, Stage
 from gradtx.selectors import Tree
 from gradtx.state.table import Description, Row
 from gradtx.storage import layouts
+from gradtx.storage.foreign import owners_in
 from gradtx.storage.store import State
 from gradtx.storage.weights import MASTER
 from gradtx.transforms.matrix.axes import Axes
@@ -81,7 +82,7 @@ def _bytes_by_path(state: State, root: Scope) -> dict[str, float]:
     for scope in root.walk():
         if isinstance(scope.stage, Foreign):
             arrays = trees.present(inner := state[scope.key(scope.stage.name)])
-            for name, path in owners_in(inner, scope).items():
+            for name, path in owners_in(inner, scope.leaves).items():
                 spent[path] += _bytes(arrays[name])
     return spent
 
@@ -141,7 +142,7 @@ def _describe(root: Scope, state: State) -> Description:
         for path in paths:
             names[path].append(name)
     for scope in root.walk():
-        for said in scope.stage.facts(scope).values():
+        for said in scope.facts().values():
             axes |= {path: each for path, each in said.items() if isinstance(each, Axes)}
         if isinstance(rule := scope.stage, Rule):
             for role, found in (("weight_decay", decays), ("multiplier", multipliers)):

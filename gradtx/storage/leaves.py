@@ -32,6 +32,29 @@ class Leaf:
     def is_part(self) -> bool:
         return bool(self.shards or self.undeclared) or self.first_layer is not None
 
+    def refuse_part(self, who: object, needs_shape: bool, *, layers_apart: bool) -> None:
+        """Raises if `who` would take this slice or shard for the whole array."""
+        path, elementwise = (
+            self.members[0],
+            "If it treats each element alone, say elementwise=True.",
+        )
+        if needs_shape and self.first_layer is not None and not layers_apart:
+            raise ValueError(
+                f"{who} needs all layers of {path!r} at once, so it cannot update them one at a "
+                f"time. {elementwise}"
+            )
+        if self.undeclared:
+            raise ValueError(
+                f"{who} needs to know why {path!r} differs along the mesh axes "
+                f"{self.undeclared}. For shards of one model, use gradtx.in_shard_map(tx, "
+                f"shards={self.undeclared}); for a separate run on each device, shards=(). "
+                "If only the gradient differs, pass params to update."
+            )
+        if needs_shape and self.shards:
+            raise ValueError(
+                f"{who} needs whole arrays. Call it under jit, outside shard_map. {elementwise}"
+            )
+
     def gather(self, values: Mapping[str, Any]) -> Any:
         """This leaf's array, from arrays by path. In a pack, a missing member is zeros."""
         if self.packing is None:

@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx import trees
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
-from gradtx.storage.codecs import Slot
+from gradtx.storage.codecs import Slot, decode
 
 State: TypeAlias = dict[str, Any]
 Slots: TypeAlias = dict[str, Slot]
@@ -49,6 +50,21 @@ def new_buffer(key: str, slots: Slots, tree: Tree, mirrors: bool) -> State:
         # To optax.tree_map_params, a leaf in the placeholder's state means "unlike the parameters".
         own, packs = jnp.zeros(()) if tree.is_placeholder else values, {}
     return {key: own} | {key + suffix: x for suffix, x in ((PACKED, packs), (SCALES, scales)) if x}
+
+
+def checked_slot(slots: Mapping[str, Slot], key: str, name: str, shape: Any) -> Slot:
+    """One leaf's part of a buffer, which must have `shape` unless that is `None`."""
+    if name not in slots:
+        raise ValueError(
+            f"The state's {key!r} has nothing for {name!r}, so it was made for other "
+            f"parameters. {MEND}"
+        )
+    if shape is not None and np.shape(slots[name].values) != shape:
+        raise ValueError(
+            f"The gradient of {name!r} has shape {shape}, "
+            f"but the state's {key!r} has shape {np.shape(slots[name].values)} there."
+        )
+    return slots[name]
 
 
 class Store:
@@ -98,6 +114,13 @@ class Store:
                     )
             self._found[key], self._mirrors[key] = found, mirrors
         return self._found[key] | self.buffers.get(key, {})
+
+    def values(self, key: str, mirrors: bool) -> dict[str, Any]:
+        """A buffer in full precision."""
+        slots = jax.tree.map(
+            lambda x: placement.on_device(jnp.asarray(x)), self.slots(key, mirrors)
+        )
+        return {name: decode(slot) for name, slot in slots.items()}
 
     def slot(self, key: str, name: str) -> Slot:
         """One leaf's part of a buffer that has been read before."""

@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from gradtx import trees
 from gradtx.core import driver
-from gradtx.core.apply import apply_updates
 from gradtx.core.combinators import chain
 from gradtx.core.foreign import Foreign
 from gradtx.core.pair import GradientTransformation, Init, stage_of
 from gradtx.core.stage import ALL_KEYWORDS
+from gradtx.numerics.apply import apply_updates
 from gradtx.numerics.norms import norm_in_a_loop
 from gradtx.optimizers.quasi_newton import lbfgs
 from gradtx.selectors import Tree

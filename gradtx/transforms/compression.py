@@ -10,6 +10,7 @@ from gradtx.arguments.checks import Seed
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.storage.codecs import FORMATS
+from gradtx.storage.compression import Compression
 
 
 class Compressed(Stage):
@@ -18,7 +19,7 @@ class Compressed(Stage):
         self.storage = storage
 
     def enter(self, index: int, scope: Scope) -> Scope:
-        scope = scope.replace(storage=self.storage)
+        scope = scope.replace(compression=Compression(self.storage))
         if scope.store or scope.is_outline:  # after `init`, each row says itself how it is coded
             return scope
 
@@ -27,11 +28,12 @@ class Compressed(Stage):
             return {path for x in visits if trait in x.stage.own_traits for path in x.leaves}
 
         # A second moment would divide the fine code's noise by each element's own, smaller size.
-        return scope.replace(whitened=under(Trait.WHITENS) - under(Trait.SQUARES))
+        whitened = under(Trait.WHITENS) - under(Trait.SQUARES)
+        return scope.replace(compression=Compression(self.storage, whitened))
 
     def extra_state(self, scope: Scope, params: Mapping[str, Any]) -> dict[str, Any]:
         formats = {
-            each.key(name): buffer.storage(each.storage)
+            each.key(name): each.compression.allowed(buffer.fewest_bits)
             for each in scope.walk()
             for name, buffer in each.stage.buffers.items()
         }

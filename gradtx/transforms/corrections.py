@@ -8,6 +8,7 @@ from jax import Array
 
 from gradtx.arguments.checks import Decay, is_concrete
 from gradtx.core.pair import GradientTransformation, piece
+from gradtx.numerics import xla
 from gradtx.transforms.moments import average
 from gradtx.transforms.shorthand import join_per_element, per_element
 
@@ -25,7 +26,8 @@ def correction(log_product: Array, decay: Any) -> tuple[dict[str, Array], Array]
 
     The rule gets `now` = 1 / (1 - that product).
     """
-    log_product = log_product + log_decay(decay)
+    # From the stored value, so that the corrections of all moments share one kernel.
+    log_product = xla.stored(log_product + log_decay(decay))
     return {"now": -1 / jnp.expm1(log_product)}, log_product
 
 

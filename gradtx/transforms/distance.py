@@ -56,7 +56,7 @@ class Distance(Wrapper):
             return runner.run(child, updates, keywords={"prodigy_factor": factor})
 
         rate, beta1, beta2, beta3, coefficient = map(runner.value, self.settings)
-        d, t = runner.load("distance"), runner.step.astype(runner.scope.dtype) + 1
+        d, t = runner.load("distance"), runner.step.astype(runner.dtype) + 1
         first, second = (-jnp.expm1(t * log_decay(beta)) for beta in (beta1, beta2))
         rate = d * rate * jnp.sqrt(second) / first
 

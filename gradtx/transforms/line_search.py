@@ -11,11 +11,10 @@ from jax import Array, lax
 
 from gradtx import trees
 from gradtx.arguments.glossary import documented
-from gradtx.core.declarations import Buffer, Scalar
-from gradtx.core.pair import piece, stage_of
+from gradtx.core.declarations import Buffer
+from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.runner import Runner
-from gradtx.core.stage import ALL_KEYWORDS, Stage, Trait
-from gradtx.core.whole import WholeTreeStage
+from gradtx.core.wrapper import Wrapper
 from gradtx.numerics import placement
 from gradtx.numerics.norms import quotient
 from gradtx.storage.store import State
@@ -88,19 +87,19 @@ def _search(evaluate: Any, start: _Point, gradient: Leaves, limit: int) -> Any:
     return lax.while_loop(lambda s: ~s.done & (s.evaluations < limit), step, first)
 
 
-class LineSearch(WholeTreeStage):
-    reads = ("step", "gradient")
-
+class LineSearch(Wrapper):
     def __init__(self) -> None:
-        def keep(name: str) -> Stage:
-            return stage_of(per_element(lambda x, _: (x, x), {name: Buffer(holds="other")}))
+        def keep(name: str) -> GradientTransformation:
+            return per_element(lambda x, _: (x, x), {name: Buffer(holds="other")})
 
         super().__init__(
             keep("line_search_gradient"),
             keep("line_search_point"),
-            scalars={"line_search": Scalar({"value": 0.0, "size": 0.0, "evaluations": 0}, True)},
-            keywords=["value", "value_fn", ALL_KEYWORDS],
-            traits=Trait.OPAQUE | Trait.COSTLY,
+            scalars={"line_search": {"value": 0.0, "size": 0.0, "evaluations": 0}},
+            keywords=["value", "value_fn", "*"],
+            joins=["step", "gradient"],
+            costly=True,
+            needs_tree=True,
         )
 
     def update(self, updates: Any, runner: Runner) -> Leaves:
@@ -108,7 +107,7 @@ class LineSearch(WholeTreeStage):
         params, function = runner.params(step), runner.keyword("value_fn")
         wanted = list(inspect.signature(function).parameters)[1:]
         keywords = {name: x for name, x in runner.keywords.items() if name in wanted}
-        scalar = functools.partial(jnp.asarray, dtype=runner.scope.dtype)
+        scalar = functools.partial(jnp.asarray, dtype=runner.dtype)
 
         def moved(size: Array) -> Leaves:
             return {path: params[path] + times(u, size) for path, u in step.items()}
@@ -130,7 +129,7 @@ class LineSearch(WholeTreeStage):
 
 
 @piece
-def wolfe_line_search() -> Stage:
+def wolfe_line_search() -> Wrapper:
     """Joins branches `step` and `gradient` into the multiple of the step that the search finds."""
     return LineSearch()
 

@@ -6,15 +6,12 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.core.context import next_step
-from gradtx.core.declarations import Buffer, Scalar
-from gradtx.core.pair import piece, stage_of
+from gradtx.core.declarations import Buffer, Keyword
+from gradtx.core.pair import piece
 from gradtx.core.runner import Runner
-from gradtx.core.stage import Stage, Trait
-from gradtx.core.whole import WholeTreeStage
+from gradtx.core.wrapper import Wrapper
 from gradtx.numerics import placement
 from gradtx.numerics.norms import quotient
-from gradtx.storage.codecs import Slot
-from gradtx.storage.leaves import hold
 from gradtx.transforms.shorthand import per_element
 from gradtx.trees import Leaves
 
@@ -27,7 +24,7 @@ def times(x: Array, factor: Array) -> Array:
 def dot(left: Leaves, right: Leaves, runner: Runner) -> Array:
     """The real inner product of two trees."""
     products = {path: (x.conj() * right[path]).real for path, x in left.items()}
-    return runner.measure("sum", products).astype(runner.scope.dtype)
+    return runner.measure("sum", products).astype(runner.dtype)
 
 
 def _moved(g: Array, last: Array, param: Array) -> tuple[Array, Array]:
@@ -38,51 +35,38 @@ def _plus(x: Leaves, factor: Array, y: Leaves) -> Leaves:
     return {path: x[path] + times(y[path], factor) for path in x}
 
 
-class Memory(WholeTreeStage):
+def _recorded(x: Array, history: Array, row: Array, is_usable: Array) -> tuple[Array, Array]:
+    return x, history.at[row].set(jnp.where(is_usable, x, 0))
+
+
+class Memory(Wrapper):
     def __init__(self, size: int, scales: bool) -> None:
         last = Buffer(holds="other")
         history = Buffer(lambda p: jnp.stack([placement.filled(p, 0.0, p.dtype)] * size), "other")
+        where = {"row": Keyword("lbfgs_row"), "is_usable": Keyword("lbfgs_is_usable")}
         super().__init__(
-            stage_of(per_element(_moved, {"last_param": last})),
-            stage_of(per_element(lambda g, last: (g - last, g), {"last_gradient": last})),
-            buffers={"moves": history, "turns": history},
-            scalars={
-                "curvatures": Scalar({"inverses": np.zeros(size), "scale": 0.0, "calls": 0}, True)
-            },
-            traits=Trait.OPAQUE | Trait.COSTLY,
+            per_element(_moved, {"last_param": last}),
+            per_element(lambda g, last: (g - last, g), {"last_gradient": last}),
+            per_element(_recorded, {"moves": history}, **where),
+            per_element(_recorded, {"turns": history}, **where),
+            scalars={"curvatures": {"inverses": np.zeros(size), "scale": 0.0, "calls": 0}},
+            costly=True,
+            needs_tree=True,
         )
         self.size, self.scales = size, scales
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        if runner.complete:
-            raise ValueError("L-BFGS needs the whole gradient, so it cannot update layer by layer.")
-        updates, keys = (
-            jax.tree.map(placement.widen, updates),
-            [*map(runner.scope.key, self.buffers)],
-        )
-        moves, turns = (
-            {
-                path: jnp.asarray(slot.values)
-                for path, slot in runner.state.slots(key, False).items()
-            }
-            for key in keys
-        )
-        known, move, turn = (
-            runner.load("curvatures"),
-            runner.run(0, updates),
-            runner.run(1, updates),
-        )
+        updates, known = jax.tree.map(placement.widen, updates), runner.load("curvatures")
+        move, turn = runner.run(0, updates), runner.run(1, updates)
 
         # A pair without positive curvature would make the estimate indefinite, so it gets weight 0.
         curvature, length = dot(move, turn, runner), runner.measure("norm", turn)
         inverse, scale = quotient(1, curvature), quotient(quotient(curvature, length), length)
         usable = (known["calls"] > 0) & (scale > 0) & (inverse > 0) & jnp.isfinite(inverse * scale)
         slot = known["calls"] % self.size
-        for key, history, new in zip(keys, (moves, turns), (move, turn), strict=True):
-            for path, x in new.items():
-                row = hold(runner.go, jnp.where(usable, x, 0), history[path][slot])
-                history[path] = history[path].at[slot].set(row)
-            runner.state.save_slots(key, {path: Slot(x) for path, x in history.items()})
+        for child, new in ((2, move), (3, turn)):
+            runner.run(child, new, keywords={"lbfgs_row": slot, "lbfgs_is_usable": usable})
+        moves, turns = runner.buffer(2, "moves"), runner.buffer(3, "turns")
         inverses = known["inverses"].at[slot].set(jnp.where(usable, inverse, 0))
         scale = jnp.where(usable, scale, known["scale"])
         first_scale = jnp.minimum(1, quotient(1, runner.measure("norm", updates)))
@@ -110,6 +94,6 @@ class Memory(WholeTreeStage):
 
 
 @piece
-def scale_by_lbfgs(memory_size: int, scale_init_precond: bool) -> Stage:
+def scale_by_lbfgs(memory_size: int, scale_init_precond: bool) -> Wrapper:
     """The two-loop recursion (Nocedal, 1980) over the last `memory_size` steps."""
     return Memory(memory_size, scale_init_precond)

@@ -37,7 +37,7 @@ class Accumulate(Wrapper):
         super().__init__(inner, blend, scalars={"window": window}, keywords=["weight"], gates=True)
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        window, dtype = runner.load("window"), runner.scope.dtype
+        window, dtype = runner.load("window"), runner.dtype
         weight = jnp.asarray(checked("weight", Factor, runner.keyword("weight", 1.0)), dtype)
         every = self.every(runner.step) if callable(self.every) else self.every
         is_fresh, closes = window["seen"] == 0, window["seen"] + 1 >= every

@@ -49,7 +49,7 @@ class Packed(WholeTreeStage):
         }
         shaped = set()
         for index, each in enumerate(scope.replace(is_outline=True).walk()):
-            facts = each.stage.facts(each).values()
+            facts = each.facts().values()
             for path in each.leaves.keys() & treatment.keys():
                 treatment[path].append((index, *(said[path] for said in facts)))
                 if Trait.SHAPED in each.stage.own_traits:
@@ -80,7 +80,7 @@ class Packed(WholeTreeStage):
         }
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        if runner.complete and self._layout(runner.scope):
+        if runner.scope.complete and self._layout(runner.scope):
             raise ValueError(
                 "packed joins the layers of a stack, so it cannot update them one at a time."
             )

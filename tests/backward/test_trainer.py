@@ -239,7 +239,7 @@ def test_a_flax_model():
         (optax.adam(0.1), "<chain>"),
         (g.packed(g.adam(0.1)), "packed"),
         (g.lbfgs(), "lbfgs"),
-        (g.lbfgs(linesearch=None), "L-BFGS"),
+        (g.lbfgs(linesearch=None), "lbfgs"),
         (g.contrib.sam(g.sgd(0.1)), "sam"),
     ],
 )

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from gradtx.core.declarations import PerLeaf
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.plan import Plan, Value, one_tree, with_branches
 from gradtx.core.rules import Rule, asked_for
@@ -26,9 +25,8 @@ class InBasis(Stage):
             raise ValueError(f"{inner} reads the parameters, which are not in the other basis.")
         super().__init__(tracker, inner)
         self.tracker, self.lag, self.by = tracker, lag, by
-        facts = tracker.declared(PerLeaf)
-        self.project = Rule(project, None, facts, makes_step=False)
-        self.restore = Rule(restore, None, facts, makes_step=False)
+        self.project = Rule(project, None, tracker.per_leaf, makes_step=False)
+        self.restore = Rule(restore, None, tracker.per_leaf, makes_step=False)
 
     def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
         return {scope.keys[name] + BASIS: None for name, buffer in self.names.items() if buffer}
@@ -36,7 +34,7 @@ class InBasis(Stage):
     def enter(self, index: int, scope: Scope) -> Scope:
         if index == 0 or scope.is_outline:
             return scope
-        facts = self.project.facts(scope)
+        facts = scope.replace(stage=self.project).facts()
 
         @functools.cache
         def projected(shape: tuple[int, ...], dtype: Any, *said: Hashable) -> tuple[int, ...]:

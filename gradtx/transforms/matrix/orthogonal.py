@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any
 
 import jax
@@ -15,8 +15,7 @@ from gradtx.arguments.checks import Count, Range
 from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.pieces import leafwise
 from gradtx.core.runner import Runner
-from gradtx.core.stage import Scope, Stage, Trait
-from gradtx.core.whole import WholeTreeStage
+from gradtx.core.wrapper import Wrapper
 from gradtx.numerics import placement
 from gradtx.transforms.matrix.axes import Axes, AxesBySelector, MatrixAxes
 from gradtx.transforms.matrix.polar import ELEMENTS_PER_BATCH, polar_factors
@@ -72,31 +71,26 @@ def _put(factors: Array, rows: Array | None, like: Array, axes: Axes) -> Array:
     return axes.unfold(factors, like)
 
 
-class Orthogonalize(WholeTreeStage):
+class Orthogonalize(Wrapper):
     """Not a rule, so that equal matrices of many leaves share one batch of products."""
 
     def __init__(self, iterate: Any, fraction: float, axes: AxesBySelector) -> None:
-        super().__init__(traits=Trait.COSTLY | Trait.SHAPED | Trait.WHITENS)
-        self.iterate, self.fraction, self.axes = iterate, fraction, MatrixAxes(axes)
-
-    def facts(self, scope: Scope) -> Any:
-        return {"axes": scope.chosen(self.axes)}
+        super().__init__(costly=True, axes=MatrixAxes(axes), whitens=True)
+        self.iterate, self.fraction = iterate, fraction
 
     def update(self, updates: Leaves, runner: Runner) -> Any:
-        runner.scope.refuse_parts(True, [self.axes])
-        run = functools.partial(self._run, self.facts(runner.scope)["axes"])
-        params = runner.scope.tree.leaves
-
         def typed(path: str, x: Array) -> Array:
             # A float32 copy of a large stack would be the peak of the whole step. Its gradient
             # had no more digits than this.
-            is_large = x.size > ELEMENTS_PER_BATCH and params[path].dtype == jnp.bfloat16
+            is_large = x.size > ELEMENTS_PER_BATCH and runner.param_dtype(path) == jnp.bfloat16
             return x.astype(jnp.bfloat16) if is_large else placement.widen(x)
 
         updates = {path: typed(path, x) for path, x in updates.items()}
-        return placement.auto_sharded(run, updates, like=updates)
+        return placement.auto_sharded(
+            functools.partial(self._run, runner.axes), updates, like=updates
+        )
 
-    def _run(self, axes: dict[str, Axes], updates: Leaves) -> Leaves:
+    def _run(self, axes: Mapping[str, Axes], updates: Leaves) -> Leaves:
         taken = {path: _take(x, axes[path], self.fraction) for path, x in updates.items()}
         alike: dict[Hashable, list[str]] = {}
         for path, (matrices, _) in taken.items():
@@ -122,7 +116,7 @@ class Orthogonalize(WholeTreeStage):
 @piece
 def orthogonalize(
     steps: Count = 5, coefficients: Any = None, fraction: Portion = 1.0, axes: AxesBySelector = None
-) -> Stage:
+) -> Wrapper:
     """Gives every direction of a matrix the same size. This is the heart of Muon.
 
     Each matrix U S Vᵀ becomes about U Vᵀ, by Newton-Schulz steps with the coefficients of Polar
