@@ -81,7 +81,7 @@ class Stage:
             self._renames.append(dict(zip(child.names, claim, strict=True)))
             self.traits |= child.traits
         own = dict.fromkeys([*self.scalars, *self.entries]) | self.buffers
-        self._own = {name: self._claim(name, buffer) for name, buffer in own.items()}
+        self.own_names = {name: self._claim(name, buffer) for name, buffer in own.items()}
 
     def _refuse_reserved_names(self) -> None:
         for name in [*self.buffers, *self.scalars]:
@@ -188,7 +188,7 @@ class Scope:
 
     def key(self, name: str) -> str:
         """The state's key for one of the stage's own entries."""
-        return self.keys[self.stage._own[name]]
+        return self.keys[self.stage.own_names[name]]
 
     def scalar_key(self, name: str) -> str:
         priority = self.stage.scalars[name].evaluate

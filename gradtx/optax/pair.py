@@ -1,16 +1,14 @@
 """A gradtx transformation that is an Optax one too."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import gradtx
-from gradtx.core.foreign import Foreign
 from gradtx.core.pair import Init, Update
-from gradtx.core.stage import Stage
 from gradtx.optax.installed import IS_INSTALLED, original
-from gradtx.optax.state import Outline, as_optax
-from gradtx.wrappers.hyperparameters import Injected
+from gradtx.optax.outline import outline_of
+from gradtx.optax.state import as_optax
 
 # Optax's wrappers forward keywords to this class only, and NumPyro accepts no other.
 if TYPE_CHECKING or not IS_INSTALLED:
@@ -23,23 +21,10 @@ class Transformation(gradtx.GradientTransformation, _OptaxPair):
     __slots__ = ()
 
 
-def _outline(stage: Stage, keys: Mapping[str, str]) -> Outline:
-    """`keys` leads from the stage's own names for its entries to those in the whole state."""
-    if isinstance(stage, Foreign):
-        return Outline(frozenset(keys.values()), (), keys[stage.name])
-    made_by = getattr(getattr(stage, "call", None), "function", None)
-    nests = made_by in (gradtx.chain, gradtx.masked) or isinstance(stage, gradtx.Wrapper | Injected)
-    pairs = enumerate(stage.children if nests else ())
-    children = tuple(_outline(child, stage.keys_of(at, keys)) for at, child in pairs)
-    return Outline(frozenset(keys.values()), children, None)
-
-
 class _Init(Init):
     def __call__(self, params: Any) -> Any:
-        return as_optax(
-            super().__call__(params),
-            _outline(self.stage, {n: n for n in self.stage.names}).children,
-        )
+        outline = outline_of(self.stage, {name: name for name in self.stage.names})
+        return as_optax(super().__call__(params), outline)
 
 
 def switched(tx: Any) -> Any:

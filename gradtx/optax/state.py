@@ -8,10 +8,13 @@ looked up among those. If that leaves any doubt, it is an error.
 import functools
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
+from gradtx.core.stage import entry_name
 from gradtx.optax.installed import IS_INSTALLED, original
+from gradtx.optax.outline import Outline
+from gradtx.storage.store import entries_of
 
 # From the name of a gradtx entry to the field in which Optax keeps the same values.
 WRITABLE = {
@@ -39,31 +42,31 @@ _KINDS = {
 }
 
 
-def name_of(key: str) -> str:
-    """A key without its groups, and without the number that a repeated stage gets."""
-    return re.sub(r".*/|_\d+$", "", key)
-
-
 def is_optax_state(value: Any) -> bool:
     """Whether an entry is the state of an Optax stage: a named tuple, or a chain of them."""
     return any(map(is_optax_state, value)) if type(value) is tuple else hasattr(value, "_fields")
 
 
-def fields_of(entries: Mapping[str, Any]) -> dict[str, Any]:
+def _has(value: Any, names: Iterable[str]) -> bool:
+    return isinstance(value, Mapping) and value.keys() >= set(names)
+
+
+def fields_of(state: Any) -> dict[str, Any]:
     """For each entry that Optax has too, its values by Optax's names."""
+    entries, outline = entries_of(state), getattr(state, "_outline", Outline())
     fields: dict[str, Any] = {"step": {"count": entries["step"]}}
     for key, value in entries.items():
-        name = name_of(key)
-        if f"{key}:scales" in entries or f"{key}:packed" in entries:
-            continue  # codes or packs, which are not Optax's values
+        name = entry_name(key)
+        if key in outline.users or f"{key}:scales" in entries or f"{key}:packed" in entries:
+            continue  # a name that means nothing to Optax, or codes or packs in place of values
         if name in _READABLE and not hasattr(value, _READABLE[name]):
             fields[key] = {_READABLE[name]: value}
             if re.fullmatch(r"momentum(_\d+)?", key):  # under a prefix it is some optimizer's own
                 fields[key]["ema"] = value
-        elif name == "window":
+        elif name == "window" and _has(value, ["seen", "weight"]):
             step = entries.get(re.sub("[^/]*$", "step", key, count=1), entries["step"])
             fields[key] = {"mini_step": value["seen"], "gradient_step": step}
-        elif name == "plateau":
+        elif name == "plateau" and _has(value, _PLATEAU):
             fields[key] = {field: value[own] for own, field in _PLATEAU.items()}
         elif name == "notfinite_count":
             fields[key] = {name: value, "last_finite": value == 0}
@@ -86,14 +89,6 @@ def unwritable(name: str, key: str) -> str:
     )
 
 
-class Outline(NamedTuple):
-    """How Optax would nest a stage's state."""
-
-    keys: frozenset[str]  # of the stage's entries
-    children: tuple["Outline", ...]  # of a chain or a wrapper
-    foreign: str | None  # the one entry of an Optax stage
-
-
 class _Tuple(NamedTuple):
     entries: dict[str, Any]
 
@@ -105,17 +100,49 @@ class State(_Tuple):
     """
 
     __slots__ = ()
-    _children: ClassVar[tuple[Outline, ...]] = ()
+    _outline: ClassVar[Outline] = Outline()
+
+    def __new__(cls, *parts: Any, **named: Any) -> Self:
+        """From the entries, or from the parts that iterating gives."""
+        if named or (len(parts) == 1 and not is_optax_state(parts[0])):
+            return super().__new__(cls, *parts, **named)
+        entries: dict[str, Any] = {}
+        places = cls._outline.children if cls._outline.form == "chain" else [Outline()]
+        for place, part in zip(places, parts, strict=True):
+            entries |= {place.foreign: part} if place.foreign else part.entries
+        if "step" not in entries:
+            raise TypeError(
+                "These parts lack gradtx's step count. Use state._replace(entries=...)."
+            )
+        return super().__new__(cls, entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._outline.form == "chain":
+            return map(self._view, range(len(self)))
+        if self._outline.form == "whole":
+            return iter([as_optax(self.entries, self._outline._replace(form="part"))])
+        return iter([self.entries])  # where a program that walks nested tuples comes to an end
+
+    def __len__(self) -> int:
+        return len(self._outline.children) if self._outline.form == "chain" else 1
+
+    def _asdict(self) -> dict[str, Any]:
+        return {"entries": self.entries}
+
+    @property
+    def scheduled(self) -> frozenset[str]:
+        """The hyperparameters that are only shown, since a schedule sets them at every step."""
+        return self._outline.scheduled
 
     def _view(self, index: int) -> Any:
-        if not self._children:  # a named optimizer, whose parts Optax arranges in its own way
+        if not self._outline.children:  # a named optimizer, whose parts Optax arranges its own way
             return self
-        child = self._children[index]
+        child = self._outline.children[index]
         if child.foreign:
             return self.entries[child.foreign]
         own = child.keys | {"step", "master"}
         entries = {k: x for k, x in self.entries.items() if k.partition(":")[0] in own}
-        return as_optax(entries, child.children)
+        return as_optax(entries, child)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -132,7 +159,7 @@ class State(_Tuple):
         if name == "count":
             return "step", self.entries["step"]
         found = {}
-        for key, fields in fields_of(self.entries).items():
+        for key, fields in fields_of(self).items():
             fields = fields._asdict() if hasattr(fields, "_asdict") else fields
             if isinstance(fields, dict) and name in fields:
                 found[key] = fields[name]
@@ -144,6 +171,8 @@ class State(_Tuple):
         return next(iter(found.items()))
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self)[index]
         if not isinstance(index, str):
             return self._view(index)
         if index in self.entries:
@@ -152,35 +181,35 @@ class State(_Tuple):
         group = {k.removeprefix(prefix): x for k, x in self.entries.items() if k.startswith(prefix)}
         if not group:
             raise KeyError(missing(index, self.entries))
-        return as_optax({"step": self.entries["step"]} | group)
+        return as_optax({"step": self.entries["step"]} | group, self._outline.under(prefix))
 
     def _replace(self, **changes: Any) -> Self:
         entries = dict(changes.pop("entries", self.entries))
         for inner in [changes.pop(name) for name in _INNER if name in changes]:
-            foreign = self._children and self._children[0].foreign
+            foreign = self._outline.children and self._outline.children[0].foreign
             entries |= {foreign: inner} if foreign else inner.entries
         for name, value in changes.items():
             key = self._field(name)[0]
-            if name_of(key) not in WRITABLE:
+            if entry_name(key) not in WRITABLE:
                 raise ValueError(unwritable(name, key))
             entries[key] = value
         return type(self)(entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_optax, (self.entries, self._children)
+        return as_optax, (self.entries, self._outline)
 
 
 @functools.cache
-def _state_class(kinds: tuple[str, ...], children: tuple[Outline, ...]) -> type[State]:
+def _state_class(kinds: tuple[str, ...], outline: Outline) -> type[State]:
     bases = [original(kind) for kind in kinds if IS_INSTALLED]
     names = {"count"}.union(*(base._fields for base in bases))
     # In place of the accessors of those classes, which would index the tuple.
     lookups = {n: property(operator.methodcaller("__getattr__", n)) for n in names}
-    own = {"__slots__": (), "__module__": __name__, "_children": children}
+    own = {"__slots__": (), "__module__": __name__, "_outline": outline}
     return type("State", (State, *bases), own | lookups)
 
 
-def as_optax(entries: dict[str, Any], children: tuple[Outline, ...] = ()) -> State:
-    names = set(map(name_of, entries))
+def as_optax(entries: dict[str, Any], outline: Outline) -> State:
+    names = set(map(entry_name, entries.keys() - outline.users))
     kinds = tuple(kind for kind, needs in _KINDS.items() if needs <= names)
-    return _state_class(kinds, children)(entries)
+    return _state_class(kinds, outline)(entries)

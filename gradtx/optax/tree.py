@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from gradtx.core.stage import entry_name
 from gradtx.optax.installed import handing_through, original
 from gradtx.optax.state import (
     WRITABLE,
@@ -12,7 +13,6 @@ from gradtx.optax.state import (
     fields_of,
     is_optax_state,
     missing,
-    name_of,
     unwritable,
 )
 from gradtx.storage.store import entries_of
@@ -40,7 +40,7 @@ def get_all_with_path(tree: Any, key: Any, filtering: Any = None) -> Any:
 
     def readable(state: Any) -> Any:
         entries = entries_of(state)
-        fields = fields_of(entries)
+        fields = fields_of(state)
         if key == "count":
             return fields["step"]
         if not any(key in x.get("hyperparams", ()) for x in fields.values() if type(x) is dict):
@@ -66,8 +66,8 @@ def set(tree: Any, filtering: Any = None, /, **kwargs: Any) -> Any:
     """As in Optax, for hyperparameters, moments and the states of Optax stages."""
 
     def writable(state: Any) -> dict[str, Any]:
-        fields = fields_of(entries_of(state))
-        own = {k: x for k, x in fields.items() if is_optax_state(x) or name_of(k) in WRITABLE}
+        fields = fields_of(state)
+        own = {k: x for k, x in fields.items() if is_optax_state(x) or entry_name(k) in WRITABLE}
         for key in fields.keys() - own.keys():
             for name in fields[key].keys() & kwargs.keys():
                 raise ValueError(unwritable(name, key))

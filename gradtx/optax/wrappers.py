@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 import gradtx
 from gradtx.optax.installed import original
+from gradtx.optax.outline import summed
 from gradtx.optax.pair import switched
 from gradtx.storage.store import entries_of
 from gradtx.wrappers.guards import Guard
-from gradtx.wrappers.hyperparameters import injected
+from gradtx.wrappers.hyperparameters import injected, static_names
 
 Pair = gradtx.GradientTransformation
 
@@ -78,7 +79,7 @@ class MultiSteps:
         accumulator_dtype: Any = jnp.float32,
     ) -> None:
         self.inner_opt = opt
-        inner = opt if use_grad_mean else gradtx.chain(gradtx.scale(every_k_schedule), opt)
+        inner = opt if use_grad_mean else summed(opt, every_k_schedule)
         self._tx = switched(gradtx.accumulate(inner, every_k_schedule))
         self.init, self.update = self._tx
 
@@ -99,8 +100,7 @@ def inject_hyperparams(
 
     With `hyperparam_dtype`, a stateful schedule or an array of values, you get Optax's own.
     """
-    gradtx.inject_hyperparams(inner_factory, static_args)  # checks `static_args`
-    static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
+    static = static_names(inner_factory, static_args)
 
     def needs_optax(value: Any) -> bool:
         is_stateful = callable(value) and hasattr(value, "init") and hasattr(value, "update")

@@ -130,6 +130,13 @@ def injected(
     )
 
 
+def static_names(factory: Callable[..., Any], static_args: str | Iterable[str]) -> tuple[str, ...]:
+    static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
+    if unknown := set(static) - set(signature(factory).parameters):
+        raise ValueError(f"static_args names {sorted(unknown)}, which the function does not take.")
+    return static
+
+
 @documented
 def inject_hyperparams(
     inner_factory: Callable[..., GradientTransformation], static_args: str | Iterable[str] = ()
@@ -150,9 +157,7 @@ def inject_hyperparams(
         >>> float(tx.update(1.0, state)[0])
         -0.25
     """
-    static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
-    if unknown := set(static) - set(signature(inner_factory).parameters):
-        raise ValueError(f"static_args names {sorted(unknown)}, which the function does not take.")
+    static = static_names(inner_factory, static_args)
 
     @functools.wraps(inner_factory)
     def construct(*args: Any, **kwargs: Any) -> GradientTransformation:
@@ -181,6 +186,8 @@ def set_hyperparams(state: State, **values: Any) -> State:
         if key.rpartition("/")[2] == "hyperparams"
         for name in state[key]
     }
+    for name in getattr(given, "scheduled", ()):  # which a state of `gradtx.optax` holds too
+        del homes[name]
     for full_name, value in values.items():
         if full_name not in homes:
             raise ValueError(

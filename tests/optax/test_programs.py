@@ -251,8 +251,33 @@ def in_nnx(optax):
     return model.kernel[...], optimizer.opt_state.inner_opt_state.hyperparams["b1"][...]
 
 
+def looping(optax):
+    """Finds a stage's state by going through the chain."""
+
+    def moments(state):
+        if type(state) in chains:
+            return [mu for part in state for mu in moments(part)]
+        return [state.mu] if isinstance(state, optax.ScaleByAdamState) else []
+
+    inner = optax.chain(optax.scale_by_adam(), optax.zero_nans(), optax.scale(-0.1))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), inner)
+    state = train(optax, tx, 2, lambda state: state)[1][-1]
+    chains = type(state), type(state[1])
+    _, (adam, nans, _) = state
+    alone = train(optax, optax.adam(0.1), 2, lambda state: state)[1][-1]
+    counts = [part.count for part in alone if isinstance(part, optax.ScaleByAdamState)]
+    (mu,) = moments(state)
+    return mu, adam.nu, nans.found_nan, len(state), len(state[1][1:]), counts
+
+
+def summing(optax):
+    inner = optax.chain(optax.trace(0.5), optax.trace(0.9), optax.scale(-0.1))
+    tx = optax.MultiSteps(inner, 2, use_grad_mean=False)
+    return train(optax, tx, 4, lambda state: state.inner_opt_state[1].trace)
+
+
 PROGRAMS = [levanter, maxtext, brax, big_vision, ppo, lbfgs, micro_batches, guard, groups]
-PROGRAMS += [plateau, setting, muon, schedule_free, in_nnx]
+PROGRAMS += [plateau, setting, muon, schedule_free, in_nnx, looping, summing]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -294,8 +319,48 @@ def test_what_does_not_work_names_its_replacement():
         switched.tree.set(state, count=3)
 
 
+def test_a_walk_through_nested_tuples_keeps_the_whole_state():
+    def doubled(x):
+        if hasattr(x, "_fields"):
+            return type(x)(*map(doubled, x))
+        return jax.tree.map(lambda leaf: leaf + leaf, x)
+
+    inner = switched.MultiSteps(switched.adam(0.1), 2)
+    tx = switched.chain(switched.zero_nans(), switched.chain(switched.clip(1.0), inner))
+    state = train(switched, tx, 3, lambda state: state)[1][-1]
+    assert_same(doubled(state), jax.tree.map(doubled, state))
+    assert state._asdict() == {"entries": state.entries}
+    with pytest.raises(TypeError, match="step count"):
+        doubled(switched.chain(switched.zero_nans()).init(PARAMS))
+
+
+def test_a_users_names_are_not_taken_for_optaxs():
+    mine = gradtx.leafwise(
+        lambda g, m, v: (g, m + 1, v),
+        {"momentum": 0.0, "second_moment": 0.0},
+        scalars={"window": 0},
+        prepare=lambda window: ({}, window + 1),
+    )
+    state = switched.chain(mine).init(PARAMS)
+    assert not isinstance(state, real.ScaleByAdamState | real.MultiStepsState)
+    assert switched.tree.get(state, "mu", None) is None and not hasattr(state, "mini_step")
+    both = switched.multi_transform({"a": switched.chain(mine, switched.adam(0.1))}, lambda _: "a")
+    state = both.update(PARAMS, both.init(PARAMS))[1]
+    assert state.mu is state.inner_states["a"].mu is state["a/m/momentum"]
+
+
+def test_a_scheduled_hyperparameter_cannot_be_set():
+    state = switched.inject_hyperparams(switched.adam)(lambda step: 0.1).init(PARAMS)
+    assert_close(gradtx.set_hyperparams(state, b1=0.5).hyperparams["learning_rate"], 0.1)
+    with pytest.raises(ValueError, match="schedule"):
+        gradtx.set_hyperparams(state, learning_rate=0.5)
+
+
 def test_the_state_saves_and_moves(tmp_path):
-    tx = switched.inject_hyperparams(switched.adamw)(0.1)
+    def build(optax):
+        return optax.chain(optax.clip(1.0), optax.inject_hyperparams(optax.adamw)(0.1))
+
+    tx = build(switched)
     state = train(switched, tx, 2, lambda state: state)[1][-1]
     with ocp.StandardCheckpointer() as saver:
         saver.save(tmp_path / "state", state)
@@ -308,7 +373,7 @@ def test_the_state_saves_and_moves(tmp_path):
     assert gradtx.chain(tx).update(PARAMS, state, PARAMS)[1].count == 3
     assert gradtx.metrics(gradtx.set_hyperparams(state, b1=0.5))["step"] == 2
     assert_same(gradtx.carry_over(state, gradtx.packed(tx), PARAMS)["step"], 2)
-    theirs = train(real, real.inject_hyperparams(real.adamw)(0.1), 2, lambda state: state)[1][-1]
+    theirs = train(real, build(real), 2, lambda state: state)[1][-1]
     assert_close(gradtx.from_optax(theirs, tx, PARAMS), state)
 
 
