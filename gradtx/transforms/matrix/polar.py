@@ -52,16 +52,16 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: Any) -> A
     def times(a: Array, b: Array, result: Any = dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
 
-    def gram(x: Array, result: Any = dtype) -> Array:
-        r = times(x, x.mT.conj(), result) if wide else times(x.mT.conj(), x, result)
-        return r if dtype == exact else r * _UNIT**-2
+    def gram(x: Array) -> Array:
+        return times(x, x.mT.conj()) if wide else times(x.mT.conj(), x)
 
-    r = gram(x, exact)
+    unit = 1 if dtype == exact else _UNIT**-2  # what 1 in a Gram matrix stands for
+    r = gram(x)
     size: Any = 1.0
     if dtype == exact and not tight:
         size = one_if_zero(jnp.trace(r, axis1=-2, axis2=-1)[..., None, None].real)
         r = r / size
-    r2 = times(r, r, exact)
+    r, r2 = r.astype(exact) * unit, times(r, r, exact) * unit**2
     if tight:  # ‖R²‖^(1/4) bounds the largest singular value far better than the Frobenius norm
         shrink = one_if_zero(jnp.sum(square(r2), (-2, -1), keepdims=True)) ** -0.25
         r, r2, size = r * shrink, r2 * square(shrink), size / shrink
@@ -73,7 +73,7 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: Any) -> A
     q = eye = jnp.broadcast_to(jnp.eye(short, dtype=exact), r.shape)
     for start in range(0, len(coefficients), length):
         stretch = coefficients[start : start + length]
-        r = gram(x) if start else r
+        r = gram(x) * unit if start else r
         for step, (a, b, c) in enumerate(stretch):
             if isinstance(stretch[step], Rational):
                 z, r = _rational_step(r, eye, a, b, c)
