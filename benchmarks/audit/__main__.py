@@ -13,7 +13,7 @@ import optax
 
 import gradtx
 from benchmarks import llama
-from benchmarks.audit import capacity, cases, h100, hlo
+from benchmarks.audit import capacity, cases, h100, hlo, tricks
 
 TOKENS = 1024
 BOUNDS = tomllib.loads(pathlib.Path(__file__).with_name("bounds.toml").read_text())
@@ -85,7 +85,7 @@ def table(title, measure, chosen, options):
     """Prints the counts, and returns those that are over their bounds."""
     failures, has_header = [], False
     for case in chosen:
-        label = f"{case.name}; {case.tree}; {case.devices}"
+        label = case.label
         if options.only and not any(text in label for text in options.only):
             continue
         bounds = BOUNDS[label]
@@ -107,11 +107,32 @@ def table(title, measure, chosen, options):
     return failures
 
 
+def idle_tricks(options):
+    """Prints what each trick saves, and returns those without which their row meets its bounds."""
+    rows = {case.label: case for case in cases.optimizer_steps()}
+    _row("Without", "Work; tree; devices", "Over its bound")
+    _row(*["---"] * 3)
+    failures = []
+    for trick, (_, label) in tricks.TRICKS.items():
+        if options.only and trick not in options.only:
+            continue
+        case, bounds = rows[label], BOUNDS[label]
+        with tricks.without(trick):
+            counts = optimizer_step(case, case.tx, case.dtype)[0]
+        over = [f"{n} {_cell(n, counts, None, bounds)}" for n in bounds if counts[n] > bounds[n]]
+        _row(trick, label, ", ".join(over))
+        failures += [] if over else [f"{trick} saves nothing in {label}"]
+    return failures
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", nargs="*", help="only the rows whose label holds one of these texts")
 parser.add_argument("--dump", type=argparse.FileType("w"), help="a file for the compiled programs")
 parser.add_argument("--capacity", action="store_true", help="only the largest model for each card")
+parser.add_argument("--tricks", action="store_true", help="only what each trick for XLA saves")
 options = parser.parse_args()
+if options.tricks:
+    sys.exit("\n".join(idle_tricks(options)) or None)
 if options.capacity:
     for cells in capacity.rows(training_step):
         _row(*cells)

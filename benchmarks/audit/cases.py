@@ -39,6 +39,10 @@ class Case:
     costly_share: float = 1.0  # how often a branch takes its costliest way
     spec_of: Callable = lambda x: jax.P(*[None] * (x.ndim - 2), *["x"] * (x.ndim > 1))
 
+    @property
+    def label(self):
+        return f"{self.name}; {self.tree}; {self.devices}"
+
 
 def adamw(library):
     return library.adamw(1e-3)

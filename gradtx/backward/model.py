@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx import trees
-from gradtx.numerics import placement, xla
+from gradtx.numerics import placement
 from gradtx.trees import Leaves, PyTree
 
 
@@ -162,5 +162,5 @@ class Pass:
             return jax.tree.map(lambda a, b: a + placement.widen(b), total, gradients), more
 
         shapes = jax.eval_shape(function, first)[0]
-        zeros = jax.tree.map(lambda x: xla.fresh_zeros(x, placement.wide(x.dtype)), shapes)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, placement.wide(x.dtype)), shapes)
         return lax.scan(add, zeros, items)

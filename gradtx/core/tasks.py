@@ -87,8 +87,7 @@ class Task:
             self.offered = (old if rule.shares_scalars else {}) | self.offered
             return
         for name in rule.with_role("learning_rate")[:1]:
-            rate = xla.computed(self.offered[name], ctx.load("learning_rate"), ctx.step)
-            ctx.store("learning_rate", rate)
+            ctx.store("learning_rate", xla.computed(self.offered[name], ctx.load("learning_rate")))
         new = {}
         if rule.count:
             self.by_position["count"] = ctx.load(rule.count)

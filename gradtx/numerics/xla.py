@@ -1,6 +1,6 @@
 """Identities that steer XLA. None changes a result.
 
-tests/numerics/test_xla.py pins what they save on a CPU, and `make audit` on a GPU.
+tests/numerics/test_xla.py pins what they save on a CPU, and `make audit ROWS=--tricks` on a GPU.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,11 @@ _FILLS_A_GPU = 2**21
 
 def _on_cpu(x: Any) -> Any:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def _opaque_truth(x: jax.Array) -> jax.Array:
+    """XLA cannot see that this is true, so it needs `x`. LLVM can, so it takes no time."""
+    return (x == 0) | (x != 0)
 
 
 def stored(x: Any) -> Any:
@@ -70,9 +75,9 @@ def distinct(x: jax.Array, step: jax.Array) -> jax.Array:
     return x * (step >= 0).astype(x.dtype)
 
 
-def computed(x: Any, old: Any, step: jax.Array) -> jax.Array:
-    """`x`, on its way into the state. A bare constant would take two copying kernels."""
-    return jnp.where(step >= 0, x, old)
+def computed(x: Any, old: jax.Array) -> jax.Array:
+    """`x`, written over `old`. For a bare constant, every step would allocate a new array."""
+    return jnp.where(_opaque_truth(old), x, old)
 
 
 def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
@@ -136,14 +141,13 @@ def in_turn(earlier: jax.Array, x: Any) -> Any:
     the whole update of a small model.
     """
     first = lax.slice(unfused(earlier), (0,) * earlier.ndim, (1,) * earlier.ndim)
-    always = _true_of(lax.reshape(first, ()))
+    always = _truth_after(lax.reshape(first, ()))
     return jax.tree.map(lambda x: lax.select(always, x, lax.full_like(x, 0)), x)
 
 
 @jax.jit
-def _true_of(x: jax.Array) -> Any:
-    """XLA cannot see that this is true, so it waits for `x`. LLVM can, so it takes no time."""
-    return lax.platform_dependent(x, cpu=lambda x: (x == 0) | (x != 0), default=lambda _: np.True_)
+def _truth_after(x: jax.Array) -> Any:
+    return lax.platform_dependent(x, cpu=_opaque_truth, default=lambda _: np.True_)
 
 
 def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:
@@ -158,8 +162,3 @@ def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:
         return lax.fori_loop(0, (index >= 0).astype(int), lambda *_: read(), blank)
 
     return lax.platform_dependent(cpu=in_a_loop, default=read)
-
-
-def fresh_zeros(like: Any, dtype: Any) -> jax.Array:
-    """Zeros to start a sum in a loop. XLA would merge plain ones with any others, and keep both."""
-    return jnp.zeros_like(like, dtype) + unfused(jnp.zeros((), dtype))  # type: ignore[no-any-return]

@@ -1,13 +1,19 @@
-"""The temporaries that the CPU compiler keeps, with each trick of `numerics/xla.py` and without.
+"""What the CPU compiler makes of a step, with each trick of `numerics/xla.py` and without.
 
-These are counts from compiling, in bytes per parameter. Nothing runs.
+These are counts from compiling, with temporaries in bytes per parameter. Nothing runs.
 """
 
+import collections
+import re
+
 import jax
+import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import gradtx as g
 from gradtx.numerics import xla
+from gradtx.storage import leaves
 
 pytestmark = [
     pytest.mark.tuned,
@@ -42,9 +48,8 @@ CASES = {
 }
 
 
-def temporaries(case):
-    tx, dtype, *_ = CASES[case]
-    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in SHAPES.items()}
+def compiled(tx, shapes, dtype="float32"):
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
@@ -53,7 +58,12 @@ def temporaries(case):
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
         params, jax.eval_shape(tx.init, params), params
     )
-    return lowered.compile().memory_analysis().temp_size_in_bytes / SIZE
+    return lowered.compile()
+
+
+def temporaries(case):
+    tx, dtype, *_ = CASES[case]
+    return compiled(tx, SHAPES, dtype).memory_analysis().temp_size_in_bytes / SIZE
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -73,3 +83,71 @@ def test_temporaries_stay_under_their_bound(case):
 def test_a_trick_still_earns_its_place(trick, plain, case, monkeypatch):
     monkeypatch.setattr(xla, trick, plain)
     assert temporaries(case) > CASES[case][2 + IS_OLD] + 2
+
+
+def program(tx, shapes):
+    """The compiled step's kernels by name, each with its operands and its code."""
+    text = compiled(tx, shapes).as_text()
+    bodies = dict(re.findall(r"^(%\S+) \(.*?\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL))
+    pattern = r"(%\S+) = .*? (?:fusion|copy)\((.*?)\)(?:.*?calls=([^\s,]+))?"
+    found = re.findall(pattern, text[text.index("\nENTRY") :])
+    return {
+        name: (
+            re.findall(r"%[^\s,]+", operands),
+            re.sub(r"%\S+|, metadata.*", "", bodies.get(body, "")),
+        )
+        for name, operands, body in found
+    }
+
+
+def different_kernels(tx):
+    return len({code for _, code in program(tx, dict.fromkeys(range(64), (8, 8))).values()})
+
+
+def ready_at_once(tx):
+    """The most kernels that can start together, on a tiny model."""
+    shapes = {at: (4 + at, 5) for at in range(8)}
+    depths = {}
+    for name, (operands, _) in program(tx, shapes).items():
+        depths[name] = 1 + max((depths.get(each, 0) for each in operands), default=0)
+    return max(collections.Counter(depths.values()).values())
+
+
+def backward_temporaries(tx):
+    def block(layer, x, batch):
+        return jnp.tanh(x @ layer)
+
+    step = g.update_in_backward(tx, lambda _, x: x, block, lambda _, x, batch: x.sum()).step
+    params = {"layers": jax.ShapeDtypeStruct((16, 256, 256), "float32")}
+    arguments = params, jax.eval_shape(tx.init, params), jnp.ones((2, 256))
+    analysis = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile().memory_analysis()
+    return analysis.temp_size_in_bytes / params["layers"].size
+
+
+def bytes_allocated(tx):
+    """Of the results that do not take the place of a donated array."""
+    analysis = compiled(tx, SHAPES).memory_analysis()
+    return SIZE * 4 + 8 - analysis.alias_size_in_bytes
+
+
+NEW_ONLY = pytest.mark.skipif(IS_OLD, reason="this compiler sees through the barrier")
+OLD_ONLY = pytest.mark.skipif(not IS_OLD, reason="this compiler needs no help")
+
+
+@pytest.mark.parametrize(
+    ("trick", "plain", "count", "tx", "bound"),
+    [
+        ("computed", lambda x, old: x, bytes_allocated, g.sgd(0.1), 0),
+        ("in_turn", lambda earlier, x: x, ready_at_once, ADAMW, 8),
+        pytest.param("entry", lambda x, at: x[at], different_kernels, ADAMW, 10, marks=NEW_ONLY),
+        pytest.param("split", lax.split, different_kernels, g.packed(ADAMW), 14, marks=NEW_ONLY),
+        pytest.param(
+            "copied_out", lambda read, index: read(), backward_temporaries, ADAMW, 2, marks=OLD_ONLY
+        ),
+    ],
+)
+def test_a_trick_keeps_a_count_under_its_bound(trick, plain, count, tx, bound, monkeypatch):
+    assert count(tx) <= bound
+    monkeypatch.setattr(xla, trick, plain)
+    monkeypatch.setattr(leaves, "_split", leaves._split.__wrapped__)  # which remembers its trace
+    assert count(tx) > bound

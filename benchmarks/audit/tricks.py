@@ -1,0 +1,27 @@
+"""The tricks of `gradtx/numerics/xla.py` that are there for a GPU, and a row that each one wins."""
+
+import contextlib
+from unittest import mock
+
+import jax
+
+from gradtx.numerics import xla
+
+STACKED, UNSTACKED = "AdamW, 6 bytes; stacked; 1", "AdamW, 6 bytes; unstacked; 1"
+
+# What a trick stands for, and the row that passes a bound without it.
+TRICKS = {
+    "unfused": (lambda x: x, UNSTACKED),
+    "ahead": (lambda tree: tree, STACKED),
+    "together": (lambda arrays, step: arrays, STACKED),
+    "row_maximum": (lambda x: x.max(-1), UNSTACKED),
+    "after": (lambda earlier, x: x, "lamb; unstacked; 1"),
+}
+
+
+@contextlib.contextmanager
+def without(trick):
+    with mock.patch.object(xla, trick, TRICKS[trick][0]):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
