@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.declarations import LayerIndex, RandomKey, Recomputed, Statistic
+from gradtx.core.declarations import LayerIndex, Recomputed, Statistic
 from gradtx.core.rules import asked_for
 from gradtx.core.stage import Trait
 from gradtx.core.tasks import Operands, Task
@@ -20,7 +20,6 @@ class Identity(NamedTuple):
     """What tells a leaf from the others of its kind."""
 
     positions: Any  # of its members among all the parameters
-    member_ids: Any  # the hashes of their paths
     seed: rounding.Seed | None
     first_layer: Any
 
@@ -52,7 +51,6 @@ class RuleCall:
         self.fixed |= jax.tree.map(self._as_wide_as_leaf, operands.shared)
         self.own = jax.tree.map(self._wide, {"param": param} | operands.own)
         self.own |= {n: self._entry(x) for n, x in operands.by_position.items()}
-        self.own |= dict.fromkeys(self.rule.declared(RandomKey), identity.member_ids)
         self.own |= {n: sources[0].again() for n in self.rule.declared(Recomputed)}
 
     def _wide(self, x: Any) -> Any:
@@ -102,9 +100,6 @@ class RuleCall:
         rule, shape, offered = self.rule, self.leaf.shape[self.is_mapped :], self.fixed | own
         if name := self.task.operation.statistic:
             return self._term(rule.declared(Statistic)[name], inputs, old, offered), old
-        for name in rule.declared(RandomKey):
-            stepped = jax.random.fold_in(self.fixed[name], own["count"])
-            offered[name] = jax.random.fold_in(stepped, own[name])
         for name in rule.declared(LayerIndex):
             first = 0 if self.identity.first_layer is None else self.identity.first_layer
             offered[name] = jnp.expand_dims(first + jnp.arange(shape[0]), range(1, len(shape)))

@@ -4,7 +4,7 @@ A thousand leaves of two shapes are thus traced twice, however many rules the st
 """
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from gradtx.core.context import Context
 from gradtx.core.plan import Operation, Register, registers
 from gradtx.core.stage import Trait
 from gradtx.core.tasks import Operands, Task
-from gradtx.numerics import placement, rounding, xla
+from gradtx.numerics import placement, xla
 from gradtx.numerics.order import Order
 from gradtx.storage.leaves import Leaf
 from gradtx.storage.rewriting import LeafBuffers, Seeds
@@ -42,7 +42,8 @@ def run_stretch(
     values |= {r: {} for r in results}
     step, compiled = ctx.step, dict[Hashable, Any]()
     seeds = Seeds(step, ctx.salt, present)
-    order = Order(ctx.scope.tree.leaves.values(), any(x.rule.measures_leaves for x in at_work))
+    takes_sums = any(task.rule.measures_leaves for task in at_work)
+    order = Order(ctx.scope.tree.leaves.values(), ctx.state.state, takes_sums)
     for name in present:
         leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
         kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))
@@ -54,8 +55,8 @@ def run_stretch(
         operands = {at: x.operands(name) for at, x in tasks.items() if name in x.scope.leaves}
         identity = leaf and _identity(name, leaf, ctx, list(operands.values()), seeds)
         shape = leaf.shape if leaf else ()
-        arrays, operands = order.wait(shape, (inputs, params.get(name)), operands)
-        outputs, written = compiled[kind](*arrays, operands, identity, step)
+        arrays = order.wait(shape, inputs, params.get(name), operands)
+        outputs, written = compiled[kind](*arrays, identity, step)
         order.done(shape, written)
         for register, x in outputs.items():
             values[register][name] = x
@@ -68,18 +69,12 @@ def run_stretch(
 def _identity(
     name: str, leaf: Leaf, ctx: Context, operands: list[Operands], seeds: Seeds
 ) -> Identity:
-    def each(function: Callable[[str], Any], dtype: Any) -> Any:
-        found = np.array([function(path) for path in leaf.members], dtype)
-        return found if leaf.packing else found[0]
-
-    # Only what some rule reads: each operand costs time to trace, a thousand times over.
-    positions = ids = None
-    if any(x.by_position for x in operands):
-        positions = each(ctx.scope.tree.positions.__getitem__, np.uint32)
-    if any("count" in x.by_position for x in operands):
-        ids = each(rounding.name_hash, np.uint32)
-    seed = seeds.of(name, leaf, [slot for x in operands for slot in x.slots])
-    return Identity(positions, ids, seed, leaf.first_layer)
+    positions = None  # unless a rule reads them: each operand costs time to trace, for each leaf
+    if any(each.by_position for each in operands):
+        found = np.array([ctx.scope.tree.positions[path] for path in leaf.members], np.uint32)
+        positions = found if leaf.packing else found[0]
+    seed = seeds.of(name, leaf, [slot for each in operands for slot in each.slots])
+    return Identity(positions, seed, leaf.first_layer)
 
 
 def _run_leaf(

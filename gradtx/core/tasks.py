@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
@@ -13,7 +12,7 @@ from gradtx.core.context import Context, next_step
 from gradtx.core.declarations import Keyword, RandomKey, Statistic
 from gradtx.core.plan import Operation, Register
 from gradtx.core.rules import Rule
-from gradtx.numerics import xla
+from gradtx.numerics import rounding, xla
 from gradtx.storage import vectors
 from gradtx.storage.codecs import Slot
 from gradtx.storage.store import checked_slot
@@ -41,9 +40,6 @@ class Task:
         self.own: dict[str, Leaves] = {}
         offered = {name: ctx.value(x) for name, x in self.rule.hyperparameters.items()}
         offered |= self._keywords() | self._statistics(values)
-        for name, each in self.rule.declared(RandomKey).items():
-            is_int = jnp.issubdtype(jax.typeof(each.seed).dtype, jnp.signedinteger)
-            offered[name] = jax.random.key(each.seed) if is_int else jnp.asarray(each.seed)
         self.by_position: dict[str, Any] = {}
         self.offered = offered
         self.stored = {name: self._slots(name) for name in self.rule.buffers}
@@ -102,6 +98,9 @@ class Task:
             run = jax.vmap(self._prepared) if is_vector else self._prepared
             values, own = run(old, self.by_position)
             self.by_position, new = self.by_position | values, new | own
+        for name, each in rule.declared(RandomKey).items():
+            paths = self.scope.tree.positions
+            self.by_position[name] = rounding.leaf_keys(each.seed, self.by_position["count"], paths)
         if new:
             self._advance(new, present)
 

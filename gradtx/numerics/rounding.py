@@ -48,6 +48,20 @@ def leaf_seeds(step: jax.Array, seed: Any, names: Collection[str]) -> dict[str, 
     return {name: Seed(seeds, np.int32(position)) for position, name in enumerate(names)}
 
 
+def leaf_keys(seed: Any, counts: jax.Array, names: Collection[str]) -> jax.Array:
+    """A PRNG key for each leaf, from its name and from the steps that it has taken."""
+    if jnp.issubdtype(jax.typeof(seed).dtype, jnp.signedinteger):
+        seed = jax.random.key(seed)
+    elif not jnp.issubdtype(jax.typeof(seed).dtype, jax.dtypes.prng_key):
+        seed = jax.random.wrap_key_data(seed)
+
+    def key(count: jax.Array, name: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.fold_in(seed, count), name)
+
+    hashes = np.array([name_hash(name) for name in names or [""]], np.uint32)
+    return jax.vmap(key)(jnp.broadcast_to(counts, hashes.shape), hashes)
+
+
 def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> Any:
     """32 bits per element from its index alone, so equal on every replica and under any sharding.
 
