@@ -92,7 +92,7 @@ def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
     if isinstance(selector, _Negation):
         chosen = arrays.keys() - select(selector.selector, tree, leaves)
     elif isinstance(selector, _Test):
-        chosen = {path for path, leaf in arrays.items() if selector.test(_outline(leaf))}
+        chosen = {path for path, leaf in arrays.items() if selector.test(_shape_and_dtype(leaf))}
     elif isinstance(selector, str):
         # A name such as "h[0]" is also a glob, which would pick "h0".
         chosen = {path for path in leaves if f"{path}/".startswith(f"{selector}/")}
@@ -162,6 +162,6 @@ def _matches(pattern: str, path: str) -> bool:
     )
 
 
-def _outline(leaf: Any) -> jax.ShapeDtypeStruct:
+def _shape_and_dtype(leaf: Any) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype)

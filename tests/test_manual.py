@@ -109,3 +109,27 @@ def test_imports_run_one_way_and_in_no_circle():
         own, *imported = (LAYERS.split().index(x.split(".")[1]) for x in (module, *graph[module]))
         assert max(imported, default=0) <= own, module
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(sources)
+
+
+def imported_from(source, package):
+    nodes = (x for x in ast.walk(ast.parse(source.read_text())) if isinstance(x, ast.ImportFrom))
+    return {each.name for x in nodes if x.module.startswith(package) for each in x.names}
+
+
+def test_built_in_pieces_are_written_as_a_users_are():
+    arrangers = {
+        "compression.py",
+        "basis.py",
+    }  # they change how their children run, as `chain` does
+    shorthands = {"composition", "on", "next_step", "PerLeaf"}
+    sources = [*ROOT.glob("gradtx/transforms/**/*.py"), *ROOT.glob("gradtx/optimizers/*.py")]
+    for source in (each for each in sources if each.name not in arrangers):
+        assert imported_from(source, "gradtx.core") <= {*gradtx.__all__, *shorthands}, source
+        assert not imported_from(source, "gradtx.storage") - {"State"}, source
+        assert not re.search(r"runner\.(scope|state|weights|go|live)\b", source.read_text()), source
+
+
+def test_the_core_knows_no_storage_format():
+    for source in ROOT.glob("gradtx/core/*.py"):
+        assert "codecs" not in imported_from(source, "gradtx.storage"), source
+        assert imported_from(source, "gradtx.storage.codecs") <= {"Slot", "FORMATS"}, source

@@ -125,10 +125,10 @@ def _as_value(value: Any) -> Hashable | None:
         is_ours = inspect.isfunction(value) and str(value.__module__).startswith("gradtx.")
         return value if is_ours and "<" not in value.__qualname__ else None
     if isinstance(value, Mapping):
-        children, outline = list(value.items()), dict
+        children, structure = list(value.items()), dict
     else:
-        children, outline = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
+        children, structure = jax.tree.flatten(value, is_leaf=lambda node: node is not value)
         if any(child is value for child in children):
             return None
     parts = tuple(map(_as_value, children))
-    return None if None in parts else (outline, parts)
+    return None if None in parts else (structure, parts)

@@ -48,7 +48,7 @@ class RuleCall:
         self.fixed: dict[str, Any] = task.offered | {
             n: said[name] for n, said in task.facts.items()
         }
-        self.fixed |= jax.tree.map(self._as_wide_as_leaf, operands.shared)
+        self.shared = jax.tree.map(self._as_wide_as_leaf, operands.shared)
         self.own = jax.tree.map(self._wide, {"param": param} | operands.own)
         self.own |= {n: self._entry(x) for n, x in operands.by_position.items()}
         self.own |= {n: sources[0].again() for n in self.rule.declared(Recomputed)}
@@ -89,15 +89,20 @@ class RuleCall:
 
     def _invoke(self, inputs: list[Any], old: list[Any]) -> Any:
         second = [each.again() for each in self.sources] if self.rule.measures_leaves else None
+        arguments = inputs, old, self.own, second, self.shared
         if Trait.SHAPED not in self.rule.traits:
-            return self._on_one_array(inputs, old, self.own, second)
-        each = jax.vmap(self._on_one_array) if self.is_mapped else self._on_one_array
+            return self._on_one_array(*arguments)
+        each = self._on_one_array
+        each = jax.vmap(each, (0, 0, 0, 0, None)) if self.is_mapped else each
         alike = [x for x in inputs if getattr(x, "shape", None) == self.leaf.shape]
         like = alike[0] if alike else np.broadcast_to(np.float32(0), self.leaf.shape)
-        return placement.auto_sharded(each, inputs, old, self.own, second, like=(like, old))
+        return placement.auto_sharded(each, *arguments, like=(like, old))
 
-    def _on_one_array(self, inputs: list[Any], old: list[Any], own: Any, second: Any) -> Any:
-        rule, shape, offered = self.rule, self.leaf.shape[self.is_mapped :], self.fixed | own
+    def _on_one_array(
+        self, inputs: list[Any], old: list[Any], own: Any, second: Any, shared: Any
+    ) -> Any:
+        rule, shape = self.rule, self.leaf.shape[self.is_mapped :]
+        offered = self.fixed | shared | own
         if name := self.task.operation.statistic:
             return self._term(rule.declared(Statistic)[name], inputs, old, offered), old
         for name in rule.declared(LayerIndex):

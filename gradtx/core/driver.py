@@ -35,7 +35,7 @@ def root_scope(stage: Stage, tree: Tree, store: Store | None = None) -> Scope:
     }
     reals = [jnp.dtype(jnp.float32), *{placement.real(leaf.dtype) for leaf in leaves.values()}]
     dtype, keys = max(reals, key=lambda each: each.itemsize), {name: name for name in stage.names}
-    scope = Scope(stage, tree, dict(leaves), dtype, store, keys, is_outline=True)
+    scope = Scope(stage, tree, dict(leaves), dtype, store, keys, keeps_params=True)
     for each in scope.walk():
         for path, changes in each.stage.mark(each, leaves).items():
             if changes is None:
@@ -74,7 +74,7 @@ def init(stage: Stage, params: PyTree) -> State:
     values = {path: placement.as_array(tree.leaves[path]) for path in scope.leaves}
     stepped = {path: scope.leaves[path] for path in _steps(scope, None)}
     state = {"step": jnp.zeros((), jnp.int32)} | initial_masters(tree, values, stepped)
-    state |= initial_state(scope.replace(is_outline=False), values)
+    state |= initial_state(scope.replace(keeps_params=False), values)
     return placement.beside(dict(sorted(state.items())), next(iter(values.values()), None))  # type: ignore[no-any-return]
 
 
@@ -104,7 +104,7 @@ def update(
 ) -> tuple[PyTree, State]:
     """One update. A `root` of the caller's own may cover a part of the parameters only."""
     given, store = trees.flatten(grads), Store(state)
-    tree = Tree(params) if params is not None else _outline(stage, grads, given, state)
+    tree = Tree(params) if params is not None else _params_from(stage, grads, given, state)
     trees.match(tree.leaves, given, "gradient")
     scope = root(stage, tree, store)
     weights = Weights(None if params is None else tree.leaves, store)
@@ -120,7 +120,7 @@ def update(
         gradients |= each.stage.receive(gradients, runner.at(each))
     is_step = _steps(scope, runner)
 
-    runner.scope = scope.replace(is_outline=False)
+    runner.scope = scope.replace(keeps_params=False)
     deltas = runner.execute(gradients)
     deltas = {path: zero_unless(runner.live.get(path), x) for path, x in deltas.items()}
     updates = weights.rounded(deltas, scope.leaves, is_step, runner.step)
@@ -138,7 +138,7 @@ def update(
     return trees.unflatten(shown, map(final, trees.flatten(shown))), store.finish()
 
 
-def _outline(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tree:
+def _params_from(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tree:
     """What stands for the parameters in a call without them: the gradients, with gaps filled."""
     filled = (key for key, buffer in stage.names.items() if buffer and not callable(buffer.initial))
     mirrors = [state[key] for key in filled if state.get(key) is not None]

@@ -17,7 +17,7 @@ from gradtx.core.plan import Operation, Plan, Register, Value, one_tree, registe
 from gradtx.core.stage import Trait
 from gradtx.numerics import placement
 from gradtx.storage.leaves import both, zero_unless
-from gradtx.trees import Leaves
+from gradtx.trees import Leaves, listed
 
 
 @dataclasses.dataclass
@@ -61,9 +61,14 @@ class Runner(Context):
         return result
 
     def buffer(self, child: int, name: str) -> Leaves:
-        """A buffer of a child that `leafwise` made, as it is now and in full precision."""
+        """A child's buffer as it is now, in full precision. `name` is a key like "m/momentum"."""
         scope = self.scope.child(child)
-        return self.state.values(scope.key(name), scope.mirrors(name))
+        for each in scope.walk():
+            for own in each.stage.buffers:
+                if each.key(own) == scope.keys.get(name):
+                    return self.state.values(each.key(own), each.mirrors(own))
+        names = listed(key for key, buffer in scope.stage.names.items() if buffer)
+        raise ValueError(f"{scope.stage} has no buffer {name!r}. It has: {names or 'none'}.")
 
     @property
     def axes(self) -> Mapping[str, Any]:

@@ -159,7 +159,7 @@ class Scope:
     store: Store | None  # during `update`
     keys: Mapping[str, str]  # from the names in `stage.names` to keys of the state
     above: Any = None  # the scope of the stage that holds this one
-    is_outline: bool = False  # whether the leaves stay parameters, and never packs or projections
+    keeps_params: bool = False  # whether the leaves stay parameters, and never packs or projections
     clock: str = "step"  # the key of the step count that schedules read
     compression: Compression = Compression()  # noqa: RUF009
     reshaped: bool = False  # whether a projection has given the leaves other shapes

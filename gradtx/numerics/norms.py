@@ -40,7 +40,7 @@ def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def one_if_zero(x: jax.Array) -> jax.Array:
-    return jnp.where(x == 0, 1, x)
+    return lax.select(x == 0, lax.full_like(x, 1), x)
 
 
 def quotient(x: Any, y: jax.Array, otherwise: Any = 0) -> jax.Array:

@@ -55,7 +55,7 @@ def leaf_keys(seed: Any, counts: jax.Array, names: Collection[str]) -> jax.Array
     elif not jnp.issubdtype(jax.typeof(seed).dtype, jax.dtypes.prng_key):
         seed = jax.random.wrap_key_data(seed)
 
-    def key(count: jax.Array, name: jax.Array) -> jax.Array:
+    def key(count: jax.Array, name: Any) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(seed, count), name)
 
     hashes = np.array([name_hash(name) for name in names or [""]], np.uint32)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import gradtx
 from gradtx.core.pair import Init, Update
 from gradtx.optax.installed import IS_INSTALLED, original
-from gradtx.optax.outline import outline_of
+from gradtx.optax.nesting import nesting_of
 from gradtx.optax.state import as_optax
 
 # Optax's wrappers forward keywords to this class only, and NumPyro accepts no other.
@@ -23,8 +23,8 @@ class Transformation(gradtx.GradientTransformation, _OptaxPair):
 
 class _Init(Init):
     def __call__(self, params: Any) -> Any:
-        outline = outline_of(self.stage, {name: name for name in self.stage.names})
-        return as_optax(super().__call__(params), outline)
+        nesting = nesting_of(self.stage, {name: name for name in self.stage.names})
+        return as_optax(super().__call__(params), nesting)
 
 
 def switched(tx: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from gradtx.core.stage import entry_name
 from gradtx.optax.installed import IS_INSTALLED, original
-from gradtx.optax.outline import Outline
+from gradtx.optax.nesting import Nesting
 from gradtx.storage.store import entries_of
 
 # From the name of a gradtx entry to the field in which Optax keeps the same values.
@@ -53,11 +53,11 @@ def _has(value: Any, names: Iterable[str]) -> bool:
 
 def fields_of(state: Any) -> dict[str, Any]:
     """For each entry that Optax has too, its values by Optax's names."""
-    entries, outline = entries_of(state), getattr(state, "_outline", Outline())
+    entries, nesting = entries_of(state), getattr(state, "_nesting", Nesting())
     fields: dict[str, Any] = {"step": {"count": entries["step"]}}
     for key, value in entries.items():
         name = entry_name(key)
-        if key in outline.users or f"{key}:scales" in entries or f"{key}:packed" in entries:
+        if key in nesting.users or f"{key}:scales" in entries or f"{key}:packed" in entries:
             continue  # a name that means nothing to Optax, or codes or packs in place of values
         if name in _READABLE and not hasattr(value, _READABLE[name]):
             fields[key] = {_READABLE[name]: value}
@@ -100,14 +100,14 @@ class State(_Tuple):
     """
 
     __slots__ = ()
-    _outline: ClassVar[Outline] = Outline()
+    _nesting: ClassVar[Nesting] = Nesting()
 
     def __new__(cls, *parts: Any, **named: Any) -> Self:
         """From the entries, or from the parts that iterating gives."""
         if named or (len(parts) == 1 and not is_optax_state(parts[0])):
             return super().__new__(cls, *parts, **named)
         entries: dict[str, Any] = {}
-        places = cls._outline.children if cls._outline.form == "chain" else [Outline()]
+        places = cls._nesting.children if cls._nesting.form == "chain" else [Nesting()]
         for place, part in zip(places, parts, strict=True):
             entries |= {place.foreign: part} if place.foreign else part.entries
         if "step" not in entries:
@@ -117,14 +117,14 @@ class State(_Tuple):
         return super().__new__(cls, entries)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._outline.form == "chain":
+        if self._nesting.form == "chain":
             return map(self._view, range(len(self)))
-        if self._outline.form == "whole":
-            return iter([as_optax(self.entries, self._outline._replace(form="part"))])
+        if self._nesting.form == "whole":
+            return iter([as_optax(self.entries, self._nesting._replace(form="part"))])
         return iter([self.entries])  # where a program that walks nested tuples comes to an end
 
     def __len__(self) -> int:
-        return len(self._outline.children) if self._outline.form == "chain" else 1
+        return len(self._nesting.children) if self._nesting.form == "chain" else 1
 
     def _asdict(self) -> dict[str, Any]:
         return {"entries": self.entries}
@@ -132,12 +132,12 @@ class State(_Tuple):
     @property
     def scheduled(self) -> frozenset[str]:
         """The hyperparameters that are only shown, since a schedule sets them at every step."""
-        return self._outline.scheduled
+        return self._nesting.scheduled
 
     def _view(self, index: int) -> Any:
-        if not self._outline.children:  # a named optimizer, whose parts Optax arranges its own way
+        if not self._nesting.children:  # a named optimizer, whose parts Optax arranges its own way
             return self
-        child = self._outline.children[index]
+        child = self._nesting.children[index]
         if child.foreign:
             return self.entries[child.foreign]
         own = child.keys | {"step", "master"}
@@ -181,12 +181,12 @@ class State(_Tuple):
         group = {k.removeprefix(prefix): x for k, x in self.entries.items() if k.startswith(prefix)}
         if not group:
             raise KeyError(missing(index, self.entries))
-        return as_optax({"step": self.entries["step"]} | group, self._outline.under(prefix))
+        return as_optax({"step": self.entries["step"]} | group, self._nesting.under(prefix))
 
     def _replace(self, **changes: Any) -> Self:
         entries = dict(changes.pop("entries", self.entries))
         for inner in [changes.pop(name) for name in _INNER if name in changes]:
-            foreign = self._outline.children and self._outline.children[0].foreign
+            foreign = self._nesting.children and self._nesting.children[0].foreign
             entries |= {foreign: inner} if foreign else inner.entries
         for name, value in changes.items():
             key = self._field(name)[0]
@@ -196,20 +196,20 @@ class State(_Tuple):
         return type(self)(entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_optax, (self.entries, self._outline)
+        return as_optax, (self.entries, self._nesting)
 
 
 @functools.cache
-def _state_class(kinds: tuple[str, ...], outline: Outline) -> type[State]:
+def _state_class(kinds: tuple[str, ...], nesting: Nesting) -> type[State]:
     bases = [original(kind) for kind in kinds if IS_INSTALLED]
     names = {"count"}.union(*(base._fields for base in bases))
     # In place of the accessors of those classes, which would index the tuple.
     lookups = {n: property(operator.methodcaller("__getattr__", n)) for n in names}
-    own = {"__slots__": (), "__module__": __name__, "_outline": outline}
+    own = {"__slots__": (), "__module__": __name__, "_nesting": nesting}
     return type("State", (State, *bases), own | lookups)
 
 
-def as_optax(entries: dict[str, Any], outline: Outline) -> State:
-    names = set(map(entry_name, entries.keys() - outline.users))
+def as_optax(entries: dict[str, Any], nesting: Nesting) -> State:
+    names = set(map(entry_name, entries.keys() - nesting.users))
     kinds = tuple(kind for kind, needs in _KINDS.items() if needs <= names)
-    return _state_class(kinds, outline)(entries)
+    return _state_class(kinds, nesting)(entries)

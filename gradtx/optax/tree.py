@@ -94,7 +94,7 @@ def map_params(
 ) -> Any:
     """As in Optax. The master copy counts as parameters, and where a buffer has `None` it stays."""
 
-    def outline(placeholder: Any) -> Any:
+    def initial(placeholder: Any) -> Any:
         def whole(fresh: Any, real: Any) -> Any:
             entries = (
                 dict.fromkeys(entries_of(real), 0) | entries_of(fresh) | {"master": placeholder}
@@ -112,7 +112,7 @@ def map_params(
         return node is None and not (is_leaf and is_leaf(node))
 
     return original("tree.map_params")(
-        outline,
+        initial,
         lambda x, *others: None if is_gap(x) else f(x, *others),
         state,
         *rest,

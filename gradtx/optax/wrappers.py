@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import gradtx
 from gradtx.optax.installed import original
-from gradtx.optax.outline import summed
+from gradtx.optax.nesting import summed
 from gradtx.optax.pair import switched
 from gradtx.storage.store import entries_of
 from gradtx.wrappers.guards import Guard

@@ -61,7 +61,7 @@ class StreamFeed:
         size = sum(x.nbytes for x in jax.tree.leaves(taken[0]))
         capacity = min(max(_BYTES_PER_CHUNK // size, 1), 64)
         for batch in itertools.islice(self.batches, min(count, capacity) - 1):
-            if _outline(batch) != _outline(taken[0]):
+            if _shapes(batch) != _shapes(taken[0]):
                 self.waiting = [batch]
                 break
             taken.append(batch)
@@ -77,6 +77,6 @@ def _copied(batch: PyTree) -> PyTree:
     return batch
 
 
-def _outline(batch: PyTree) -> Any:
+def _shapes(batch: PyTree) -> Any:
     leaves, structure = jax.tree.flatten(batch)
     return structure, [(x.shape, x.dtype) for x in leaves]

@@ -20,11 +20,11 @@ class Compressed(Stage):
 
     def enter(self, index: int, scope: Scope) -> Scope:
         scope = scope.replace(compression=Compression(self.storage))
-        if scope.store or scope.is_outline:  # after `init`, each row says itself how it is coded
+        if scope.store or scope.keeps_params:  # after `init`, each row says itself how it is coded
             return scope
 
         def under(trait: Trait) -> set[str]:
-            visits = scope.replace(is_outline=True).walk()
+            visits = scope.replace(keeps_params=True).walk()
             return {path for x in visits if trait in x.stage.own_traits for path in x.leaves}
 
         # A second moment would divide the fine code's noise by each element's own, smaller size.
@@ -69,7 +69,7 @@ def compress(tx: GradientTransformation, storage: Any) -> Stage:
     inner = stage_of(tx)
     if Trait.OPAQUE in inner.traits:
         raise ValueError(
-            "compress cannot see into the state of an Optax stage or of L-BFGS. "
+            "compress cannot wrap an Optax stage, L-BFGS or a Wrapper with needs_tree=True. "
             f"Wrap only the other stages of {inner}."
         )
     return Compressed(inner, name)

@@ -48,7 +48,7 @@ class Packed(WholeTreeStage):
             if math.prod(leaf.shape) <= self.max_size and not leaf.packing and not scope.reshaped
         }
         shaped = set()
-        for index, each in enumerate(scope.replace(is_outline=True).walk()):
+        for index, each in enumerate(scope.replace(keeps_params=True).walk()):
             facts = each.facts().values()
             for path in each.leaves.keys() & treatment.keys():
                 treatment[path].append((index, *(said[path] for said in facts)))
@@ -67,7 +67,7 @@ class Packed(WholeTreeStage):
                 )
 
     def enter(self, index: int, scope: Scope) -> Scope:
-        if scope.is_outline:
+        if scope.keeps_params:
             return scope
         leaves = dict(scope.leaves)
         for name, members in self._layout(scope.above).items():
@@ -142,7 +142,7 @@ def packed(tx: GradientTransformation, max_size: Count = 4096) -> Stage:
     inner = stage_of(tx)
     if Trait.OPAQUE in inner.traits:
         raise ValueError(
-            "An Optax stage or L-BFGS needs the parameters in their own shapes, so it cannot be "
-            f"packed. Wrap only the other stages of {inner}."
+            "An Optax stage, L-BFGS or a Wrapper with needs_tree=True needs the parameters in "
+            f"their own shapes, so it cannot be packed. Wrap only the other stages of {inner}."
         )
     return Packed(inner, max_size)

@@ -9,7 +9,16 @@ import optax
 import pytest
 
 import gradtx as g
-from tests.support import assert_close, assert_same, first_update, random_tree, scan, updates_for
+from tests.support import (
+    assert_close,
+    assert_same,
+    first_update,
+    mesh_of,
+    random_tree,
+    scan,
+    shard,
+    updates_for,
+)
 
 ONE = jnp.ones((), "bfloat16")
 
@@ -109,6 +118,16 @@ def test_statistics_keywords_and_scalars(wrap):
     assert_close(updates_for(wrap(tx), [grads] * 2, params, extra=extra)[1], expected)
     with pytest.raises(ValueError, match="needs extra"):
         first_update(tx, grads)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_rule_for_whole_arrays_gets_its_scalars_on_a_mesh(kind):
+    def rule(x, size, limit):
+        return jnp.where(size > limit, x.cumsum(0), x)
+
+    tx = g.leafwise(rule, size=g.Statistic("norm"), limit=lambda step: 1.0 + step)
+    grads = shard(random_tree(), mesh_of(kind))
+    assert_close(first_update(tx, grads), jax.tree.map(lambda x: x.cumsum(0), random_tree()))
 
 
 def test_a_rule_is_few_frames_deep():

@@ -32,7 +32,7 @@ class InBasis(Stage):
         return {scope.keys[name] + BASIS: None for name, buffer in self.names.items() if buffer}
 
     def enter(self, index: int, scope: Scope) -> Scope:
-        if index == 0 or scope.is_outline:
+        if index == 0 or scope.keeps_params:
             return scope
         facts = scope.replace(stage=self.project).facts()
 

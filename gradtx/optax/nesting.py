@@ -10,21 +10,21 @@ from gradtx.core.stage import Stage
 from gradtx.wrappers.hyperparameters import Injected
 
 
-class Outline(NamedTuple):
+class Nesting(NamedTuple):
     form: Literal["chain", "whole", "part"] = "whole"  # a whole has one part: itself
     keys: frozenset[str] = frozenset()  # of the stage's entries
-    children: tuple["Outline", ...] = ()  # of a chain or a wrapper
+    children: tuple["Nesting", ...] = ()  # of a chain or a wrapper
     foreign: str | None = None  # the one entry of an Optax stage
     users: frozenset[str] = frozenset()  # the keys that a user's own piece chose
     scheduled: frozenset[str] = frozenset()  # as `set_hyperparams` would name them
 
-    def under(self, prefix: str) -> "Outline":
-        """The outline of one group."""
+    def under(self, prefix: str) -> "Nesting":
+        """The nesting of one group."""
 
         def inside(names: frozenset[str]) -> frozenset[str]:
             return frozenset(x.removeprefix(prefix) for x in names if x.startswith(prefix))
 
-        return Outline(users=inside(self.users), scheduled=inside(self.scheduled))
+        return Nesting(users=inside(self.users), scheduled=inside(self.scheduled))
 
 
 @gradtx.piece
@@ -33,11 +33,11 @@ def summed(tx: Any, count: Any) -> Any:
     return gradtx.chain(gradtx.scale(count), tx)
 
 
-def outline_of(stage: Stage, keys: Mapping[str, str]) -> Outline:
+def nesting_of(stage: Stage, keys: Mapping[str, str]) -> Nesting:
     """`keys` leads from the stage's own names for its entries to those in the whole state."""
     if isinstance(stage, Foreign):
-        return Outline(keys=frozenset(keys.values()), foreign=keys[stage.name])
-    below = [outline_of(child, stage.keys_of(at, keys)) for at, child in enumerate(stage.children)]
+        return Nesting(keys=frozenset(keys.values()), foreign=keys[stage.name])
+    below = [nesting_of(child, stage.keys_of(at, keys)) for at, child in enumerate(stage.children)]
     made_by = getattr(getattr(stage, "call", None), "function", None)
     if made_by is summed:
         return below[-1]
@@ -49,7 +49,7 @@ def outline_of(stage: Stage, keys: Mapping[str, str]) -> Outline:
     if isinstance(stage, Injected):
         prefix = keys[stage.own_names["hyperparams"]].removesuffix("hyperparams")
         scheduled = [prefix + name for name in stage.shown_schedules]
-    return Outline(
+    return Nesting(
         form="chain" if made_by is gradtx.chain else "whole",
         keys=frozenset(keys.values()),
         children=tuple(below) if nests else (),
