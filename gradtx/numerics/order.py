@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from gradtx.numerics import placement, xla
+from gradtx.numerics import xla
 
 _HUGE = 2**28  # on an accelerator, leaves of this many elements are updated one after another
 _LARGE = 2**16  # or of this many, under a rule that measures each leaf
@@ -21,7 +22,6 @@ def is_tiny(params: Collection[Any], state: Any, takes_sums: bool) -> bool:
     return (
         len(arrays) <= _FEW_LEAVES
         and sum(jax.typeof(x).size for x in arrays) <= _TINY_TREE
-        and not any(map(placement.on_mesh, arrays))
         and (takes_sums or len(jax.tree.leaves(state)) > _ONE_THREAD)
     )
 
@@ -45,5 +45,16 @@ class Order:
         return inputs, param, state
 
     def done(self, shape: tuple[int, ...], written: Any) -> None:
-        if self.is_tiny or math.prod(shape) >= self.large:
-            self.earlier = [x for x in jax.tree.leaves(written) if x.size] or self.earlier
+        if self.is_tiny:
+            self.earlier = (
+                list(filter(_has_a_first_number, jax.tree.leaves(written))) or self.earlier
+            )
+        elif math.prod(shape) >= self.large:
+            self.earlier = jax.tree.leaves(written)
+
+
+def _has_a_first_number(x: jax.Array) -> bool:
+    """On a mesh, reading it would take a collective, or make the reader differ by device."""
+    return bool(
+        x.size and jnp.issubdtype(x.dtype, jnp.number) and jax.typeof(x).sharding.mesh.empty
+    )

@@ -140,14 +140,20 @@ def in_turn(earlier: jax.Array, x: Any) -> Any:
     With more than eight kernels ready to run, XLA wakes its other threads. That takes longer than
     the whole update of a small model.
     """
-    first = lax.slice(unfused(earlier), (0,) * earlier.ndim, (1,) * earlier.ndim)
-    always = _truth_after(lax.reshape(first, ()))
+    first = lax.slice(unfused(lax.stop_gradient(earlier)), (0,) * earlier.ndim, (1,) * earlier.ndim)
+    always = jax.jit(_truth_after)(lax.reshape(first, ()))
     return jax.tree.map(lambda x: lax.select(always, x, lax.full_like(x, 0)), x)
 
 
-@jax.jit
+@jax.custom_batching.custom_vmap
 def _truth_after(x: jax.Array) -> Any:
     return lax.platform_dependent(x, cpu=_opaque_truth, default=lambda _: np.True_)
+
+
+@_truth_after.def_vmap
+def _no_waiting(size: int, is_batched: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    """A leaf that waited for a batched one would become batched too."""
+    return jnp.array(True), False
 
 
 def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:

@@ -34,14 +34,12 @@ class Leaf:
 
     def refuse_part(self, who: object, needs_shape: bool, *, layers_apart: bool) -> None:
         """Raises if `who` would take this slice or shard for the whole array."""
-        path, elementwise = (
-            self.members[0],
-            "If it treats each element alone, say elementwise=True.",
-        )
+        path, hint = self.members[0], " If it treats each element alone, say elementwise=True."
+        hint = "" if getattr(who, "elementwise", True) else hint
         if needs_shape and self.first_layer is not None and not layers_apart:
             raise ValueError(
                 f"{who} needs all layers of {path!r} at once, so it cannot update them one at a "
-                f"time. {elementwise}"
+                f"time.{hint}"
             )
         if self.undeclared:
             raise ValueError(
@@ -52,7 +50,7 @@ class Leaf:
             )
         if needs_shape and self.shards:
             raise ValueError(
-                f"{who} needs whole arrays. Call it under jit, outside shard_map. {elementwise}"
+                f"{who} needs whole arrays. Call it under jit, outside shard_map.{hint}"
             )
 
     def gather(self, values: Mapping[str, Any]) -> Any:
