@@ -12,15 +12,10 @@ import pytest
 from flax.training.train_state import TrainState
 
 import gradtx as g
-from tests.support import assert_close, assert_same, mesh_of, random_tree, scan
+from tests.support import assert_close, assert_same, import_nnx, mesh_of, random_tree, scan
 
 X = random_tree((16, 4))
 STEPS = 200
-
-
-def import_nnx():
-    """Flax 0.12.12's NNX cannot be imported with jax 0.12.2."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def with_linen(tx, dtype):

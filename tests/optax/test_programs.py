@@ -12,12 +12,12 @@ import numpy as np
 import optax as real
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 from flax.training.train_state import TrainState
 
 import gradtx
 import gradtx.optax as switched
-from tests.support import assert_close, assert_same, mesh_of, random_tree
+from tests.support import assert_close, assert_same, import_nnx, mesh_of, random_tree
 
 ROOT = pathlib.Path(__file__).parents[2]
 PARAMS = random_tree({"hidden": {"kernel": (4, 6), "bias": (6,)}, "head": {"kernel": (6, 2)}})
@@ -238,6 +238,7 @@ def schedule_free(optax):
 
 
 def in_nnx(optax):
+    nnx = import_nnx()
     model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     tx = optax.MultiSteps(optax.inject_hyperparams(optax.adamw)(0.1), 2)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
