@@ -83,7 +83,8 @@ class Task:
             self.offered = (old if rule.shares_scalars else {}) | self.offered
             return
         for name in rule.with_role("learning_rate")[:1]:
-            ctx.store("learning_rate", xla.computed(self.offered[name], ctx.load("learning_rate")))
+            rate = xla.computed(self.offered[name], ctx.load("learning_rate"), next_step(ctx.step))
+            ctx.store("learning_rate", rate)
         new = {}
         if rule.count:
             self.by_position["count"] = ctx.load(rule.count)

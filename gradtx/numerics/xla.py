@@ -75,9 +75,12 @@ def distinct(x: jax.Array, step: jax.Array) -> jax.Array:
     return x * (step >= 0).astype(x.dtype)
 
 
-def computed(x: Any, old: jax.Array) -> jax.Array:
-    """`x`, written over `old`. For a bare constant, every step would allocate a new array."""
-    return jnp.where(_opaque_truth(old), x, old)
+def computed(x: Any, old: jax.Array, next_step: jax.Array) -> jax.Array:
+    """`x`, written over `old`. For a bare constant, every step would allocate a new array.
+
+    On a GPU, the kernel that counts the step then writes it too.
+    """
+    return jnp.where(next_step > 0, x, old)
 
 
 def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:

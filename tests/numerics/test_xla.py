@@ -137,7 +137,7 @@ OLD_ONLY = pytest.mark.skipif(not IS_OLD, reason="this compiler needs no help")
 @pytest.mark.parametrize(
     ("trick", "plain", "count", "tx", "bound"),
     [
-        ("computed", lambda x, old: x, bytes_allocated, g.sgd(0.1), 0),
+        ("computed", lambda x, *_: x, bytes_allocated, g.sgd(0.1), 0),
         ("in_turn", lambda earlier, x: x, ready_at_once, ADAMW, 8),
         pytest.param("entry", lambda x, at: x[at], different_kernels, ADAMW, 10, marks=NEW_ONLY),
         pytest.param("split", lax.split, different_kernels, g.packed(ADAMW), 14, marks=NEW_ONLY),
