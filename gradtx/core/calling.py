@@ -45,9 +45,8 @@ class RuleCall:
         self.task, self.rule, self.leaf = task, task.rule, task.scope.leaves[name]
         self.operands, self.identity, self.sources = operands, identity, sources
         self.is_mapped = self.leaf.packing == "stack" and Trait.SHAPED in self.rule.traits
-        self.fixed: dict[str, Any] = task.offered | {
-            n: said[name] for n, said in task.facts.items()
-        }
+        facts: dict[str, Any] = {keyword: said[name] for keyword, said in task.facts.items()}
+        self.fixed = task.offered | facts
         self.shared = jax.tree.map(self._as_wide_as_leaf, operands.shared)
         self.own = jax.tree.map(self._wide, {"param": param} | operands.own)
         self.own |= {n: self._entry(x) for n, x in operands.by_position.items()}

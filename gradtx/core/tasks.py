@@ -130,8 +130,12 @@ class Task:
 
     @functools.cached_property
     def shared(self) -> dict[str, Any]:
-        """The keywords that are arrays, and so are operands of the compiled function."""
-        return {name: x for name, x in self.offered.items() if isinstance(x, jax.Array)}
+        """The keywords that are made of arrays, and so are operands of the compiled function."""
+        return {
+            name: x
+            for name, x in self.offered.items()
+            if {isinstance(each, jax.Array) for each in jax.tree.leaves(x)} == {True}
+        }
 
     def kind(self, name: str) -> Hashable:
         """Equal for leaves that the rule treats alike, their operands aside."""

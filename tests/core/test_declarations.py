@@ -122,12 +122,14 @@ def test_statistics_keywords_and_scalars(wrap):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_rule_for_whole_arrays_gets_its_scalars_on_a_mesh(kind):
-    def rule(x, size, limit):
-        return jnp.where(size > limit, x.cumsum(0), x)
+    def rule(x, size, limit, more):
+        return jnp.where(more["on"], jnp.where(size > limit, x.cumsum(0), x), 0)
 
-    tx = g.leafwise(rule, size=g.Statistic("norm"), limit=lambda step: 1.0 + step)
+    declared = {"size": g.Statistic("norm"), "more": g.Keyword("more")}
+    tx = g.leafwise(rule, limit=lambda step: 1.0 + step, **declared)
     grads = shard(random_tree(), mesh_of(kind))
-    assert_close(first_update(tx, grads), jax.tree.map(lambda x: x.cumsum(0), random_tree()))
+    result = first_update(tx, grads, more={"on": grads["hidden"]["bias"].max() > 0})
+    assert_close(result, jax.tree.map(lambda x: x.cumsum(0), random_tree()))
 
 
 def test_a_rule_is_few_frames_deep():
