@@ -44,6 +44,7 @@ def run_stretch(
     seeds = Seeds(step, ctx.salt, present)
     takes_sums = any(task.rule.measures_leaves for task in at_work)
     order = Order(ctx.scope.tree.leaves.values(), ctx.state.state, takes_sums)
+    order.done((), list(ctx.state.scalars.values()))  # which are written first
     for name in present:
         leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
         kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))

@@ -17,7 +17,6 @@ _SMALL_LEAF = 4096
 _LEAVES_PER_BATCH = 32
 _LONGEST_RUN = 2**14  # a plain float32 loop over more terms than this loses digits
 _BAND_HEIGHTS = (8, 7, 6, 5)  # LLVM unrolls no more rows, and fewer leave too many partial sums
-_LANES = _BAND_HEIGHTS[0]
 
 Sums = tuple[jax.Array, ...]
 
@@ -111,19 +110,6 @@ def _three_sums_by_bands(x: jax.Array, rows: int) -> Sums:
     return tuple(map(jnp.sum, _in_one_loop(bands, (1,))))
 
 
-def _has_lanes(x: jax.Array) -> bool:
-    """Whether a short vector is worth a second kernel. A small model's gradient is one."""
-    return x.size in range(2048, _LONGEST_RUN + 1, _LANES) and not placement.on_mesh(x)
-
-
-def _three_sums_in_lanes(x: jax.Array) -> Sums:
-    return lax.platform_dependent(  # type: ignore[no-any-return]
-        _three_squares(x.reshape(_LANES, -1)),
-        cpu=lambda terms: _in_one_loop(_in_one_loop(terms, (0,)), (0,)),
-        default=lambda terms: _in_one_loop(terms, (0, 1)),
-    )
-
-
 def _best_root(sums: Sums) -> jax.Array:
     plain, scaled_down, scaled_up = sums
     shift = _shift(plain.dtype)
@@ -195,8 +181,6 @@ def _hopeful(leaves: list[jax.Array]) -> jax.Array:
 
 @jax.custom_jvp
 def _global_norm(leaves: list[jax.Array]) -> jax.Array:
-    if len(leaves) == 1 and leaves[0].ndim == 1 and _has_lanes(leaves[0]):
-        return _best_root(_three_sums_in_lanes(leaves[0]))
     if _is_small(leaves):  # a branch would cost more than the sums
         return _careful(leaves)
     return lax.platform_dependent(leaves, cpu=_hopeful, default=_careful)  # type: ignore[no-any-return]
@@ -227,10 +211,7 @@ def _compiled_global_norm(leaves: list[jax.Array]) -> jax.Array:
 
 @jax.jit
 def _joined(leaves: list[jax.Array]) -> jax.Array:
-    """The leaves end to end, with zeros that make the length a multiple of `_LANES`."""
-    padding = -sum(x.size for x in leaves) % _LANES
-    zeros = [jnp.zeros(padding, leaves[0].dtype)] if padding else []
-    return jnp.concatenate([x.ravel() for x in leaves] + zeros)
+    return jnp.concatenate([x.ravel() for x in leaves])
 
 
 @jax.jit

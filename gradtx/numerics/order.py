@@ -46,15 +46,13 @@ class Order:
 
     def done(self, shape: tuple[int, ...], written: Any) -> None:
         if self.is_tiny:
-            self.earlier = (
-                list(filter(_has_a_first_number, jax.tree.leaves(written))) or self.earlier
-            )
+            numbers = list(filter(_has_a_first_number, jax.tree.leaves(written)))
+            self.earlier = numbers or self.earlier
         elif math.prod(shape) >= self.large:
             self.earlier = jax.tree.leaves(written)
 
 
-def _has_a_first_number(x: jax.Array) -> bool:
+def _has_a_first_number(x: Any) -> bool:
     """On a mesh, reading it would take a collective, or make the reader differ by device."""
-    return bool(
-        x.size and jnp.issubdtype(x.dtype, jnp.number) and jax.typeof(x).sharding.mesh.empty
-    )
+    is_number = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number)
+    return bool(is_number and x.size and jax.typeof(x).sharding.mesh.empty)
