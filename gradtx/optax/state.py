@@ -116,6 +116,10 @@ class State(_Tuple):
             )
         return super().__new__(cls, entries)
 
+    @classmethod
+    def _make(cls, parts: Iterable[Any]) -> Self:
+        return cls(*parts)
+
     def __iter__(self) -> Iterator[Any]:
         if self._nesting.form == "chain":
             return map(self._view, range(len(self)))

@@ -187,7 +187,7 @@ def set_hyperparams(state: State, **values: Any) -> State:
         for name in state[key]
     }
     for name in getattr(given, "scheduled", ()):  # which a state of `gradtx.optax` holds too
-        del homes[name]
+        homes.pop(name, None)
     for full_name, value in values.items():
         if full_name not in homes:
             raise ValueError(

@@ -330,6 +330,7 @@ def test_a_walk_through_nested_tuples_keeps_the_whole_state():
     tx = switched.chain(switched.zero_nans(), switched.chain(switched.clip(1.0), inner))
     state = train(switched, tx, 3, lambda state: state)[1][-1]
     assert_same(doubled(state), jax.tree.map(doubled, state))
+    assert_same(state._make(state), state)
     assert state._asdict() == {"entries": state.entries}
     with pytest.raises(TypeError, match="step count"):
         doubled(switched.chain(switched.zero_nans()).init(PARAMS))
