@@ -117,7 +117,7 @@ class State(_Tuple):
         return super().__new__(cls, entries)
 
     @classmethod
-    def _make(cls, parts: Iterable[Any]) -> Self:
+    def _make(cls, parts: Iterable[Any]) -> Self:  # type: ignore[override]
         return cls(*parts)
 
     def __iter__(self) -> Iterator[Any]:
