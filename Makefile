@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-AUDIT_PYTHON ?= python3.12
 AUDIT_VENV ?= .venv-audit
 
 .PHONY: demo test optax-tests lint benchmark audit gpu gpu-tests docs notebooks
@@ -11,11 +10,21 @@ demo: $(VENV)/has-demo
 
 # Most of a test's time is code generation. With this, XLA rewrites and fuses as usual, but makes
 # slower code in half the time. Tests of the last bits run without it.
-QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
+QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0
 
-test: $(VENV)/has-dev
-	$(QUICK) $(BIN)/python -m pytest -q -n auto -m "not tuned"
+# The tests start many processes. Without cached bytecode, each takes 8 s to import its libraries.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The NNX of Flax 0.12.12 does not import with jax 0.12.2. Its tests find jax 0.12.1 here first.
+NNX_JAX := $(abspath $(VENV))/jax-for-nnx
+
+test: $(VENV)/has-dev $(NNX_JAX)
+	$(QUICK) $(BIN)/python -m pytest -q -n auto -m "not tuned and not nnx"
 	$(BIN)/python -m pytest -q -n auto -m tuned
+	$(QUICK) PYTHONPATH=$(NNX_JAX) $(BIN)/python -m pytest -q -n auto -m nnx
+
+$(NNX_JAX): | $(VENV)/has-dev
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ jax==0.12.1 jaxlib==0.12.1
 
 # Optax's own test files, against gradtx.optax. `make test` runs a few of them.
 optax-tests: $(VENV)/has-dev
@@ -29,12 +38,12 @@ lint: $(VENV)/has-dev
 benchmark: $(VENV)/has-dev
 	$(BIN)/python -m benchmarks $(SUITES)
 
-# Compiles for an H100 with no GPU. It installs 1.4 GB, and needs Linux and Python 3.12 or later.
+# Compiles for an H100 with no GPU. It installs 1.4 GB, and needs Linux.
 audit: $(AUDIT_VENV)/ready
 	$(AUDIT_VENV)/bin/python -m benchmarks.audit $(ROWS)
 
 $(AUDIT_VENV)/ready: benchmarks/audit/requirements.txt
-	$(AUDIT_PYTHON) -m venv $(AUDIT_VENV)
+	$(PYTHON) -m venv $(AUDIT_VENV)
 	$(AUDIT_VENV)/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
 
@@ -43,7 +52,7 @@ gpu:
 	$(PYTHON) -m benchmarks accelerator
 
 gpu-tests:
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n 12
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n 12 -m "not nnx"
 
 docs: $(VENV)/has-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site

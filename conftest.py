@@ -1,7 +1,6 @@
 """Settings shared by the tests and the doctests."""
 
 import gc
-import os
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,6 @@ import matplotlib
 import pytest
 
 import gradtx
-
-if jax.config.read("jax_disable_most_optimizations") and jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"  # the older, quicker generator
 
 matplotlib.use("agg")
 gc.set_threshold(200_000)  # tracing makes many objects, and JAX's caches make collections slow

@@ -20,7 +20,7 @@ from benchmarks import (
 )
 
 STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, steps.compact]
-STEP_SUITES += [steps.packed, steps.matrix]
+STEP_SUITES += [steps.packed, steps.matrix, steps.switched]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
 OTHERS += [backward.backward, backward.peaks, accelerator.accelerator]
 OTHERS += [quality.quality, quality.accumulation, learning.tune, learning.time_to_loss]
@@ -31,7 +31,7 @@ parser = argparse.ArgumentParser(
     epilog="\n".join(f"{name:14}{suite.__doc__}" for name, suite in SUITES.items()),
     formatter_class=argparse.RawTextHelpFormatter,
 )
-parser.add_argument("suites", nargs="*", help="by default, the first seven")
+parser.add_argument("suites", nargs="*", help="by default, the first eight")
 names = parser.parse_args().suites or [suite.__name__ for suite in STEP_SUITES]
 if unknown := set(names) - SUITES.keys():
     parser.error(f"no such suite: {', '.join(sorted(unknown))}")

@@ -41,7 +41,7 @@ def start(tx, dtype, size, tokens):
 def whole_step(tx, form):
     if form == "ordinary":
         return lambda carry, rows: step_of(tx)(carry, jax.grad(llama.loss)(carry[0], rows))
-    trainer = gradtx.update_in_backward(tx, llama.embed, llama.block, llama.head)
+    trainer = gradtx.update_in_backward(tx, llama.loss)
     return lambda carry, rows: trainer.step(*carry, rows)[:2]
 
 

@@ -107,16 +107,15 @@ def wrappers():
 
 
 def _table(*interfaces):
-    cases = [(interface, size) for interface in interfaces for size in ("small", "large")]
-    columns = [f"{interface.__name__.removeprefix('in_')}, {size}" for interface, size in cases]
+    columns = [interface.__name__.removeprefix("in_") for interface in interfaces]
     timing.header("Speed-up over Optax", "Work", *columns, "Trace + compile, s", "Peak, B")
     pairs = {name: _same_name(name) for name in SAME_NAME.split()} | {"laprop": _laprop()}
     for work, optimizers in (pairs | _wrappers()).items():
         extra = {"value": 1.0} if work == "polyak_sgd" else {}
         cells, multiple = [], 4 if work.startswith("accumulate") else 1
-        for interface, size in cases:
-            pair = [interface(tx, f"{size} odd", **extra) for tx in optimizers]
-            rounds = 3 if interface is eager else 21 if size == "small" else 9
+        for interface in interfaces:
+            pair = [interface(tx, "large odd", **extra) for tx in optimizers]
+            rounds = 3 if interface is eager else 9
             ours, theirs = timing.race(
                 *(each.run for each in pair), rounds=rounds, multiple=multiple
             )
@@ -127,7 +126,7 @@ def _table(*interfaces):
 
 
 def catalogue():
-    """Every optimizer and wrapper, eager and jitted, on two trees of odd sizes."""
+    """Every optimizer and wrapper, eager and jitted, on a tree of odd sizes."""
     _table(eager, jitted)
 
 

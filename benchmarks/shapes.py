@@ -53,7 +53,6 @@ TREES = {
     "1B matrices": transformer(18, 2048, 50304)["blocks"],
     "12 narrow layers": transformer(12, 128, 256)["blocks"],
     # Odd sizes, and no shape twice.
-    "small odd": [dense(17 + 13 * i, 30 + 13 * i) for i in range(3)],
     "large odd": [dense(1700 + 330 * i, 2030 + 330 * i) for i in range(3)],
 }
 

@@ -46,9 +46,20 @@ def core():
     for tree in ["tiny MLP", "1,000 leaves", "28M"]:
         versus("AdamW", tree, adamw)
         versus("SGD", tree, lambda library: library.sgd(0.1))
-    for tree in ["tiny MLP", "28M"]:
-        pair = (jitted(clipped(library), tree) for library in (gradtx.optax, optax))
-        step_row("clip + AdamW, through gradtx.optax", tree, *pair)
+
+
+def switched():
+    """The same program under `gradtx.optax` and under Optax."""
+    step_header("Switched")
+    for work, tree, make, multiple in [
+        ("clip + AdamW", "tiny MLP", clipped, 1),
+        ("clip + AdamW", LARGE, clipped, 1),
+        ("guard + clip + AdamW", LARGE, lambda lib: lib.apply_if_finite(clipped(lib), 5), 1),
+        ("MultiSteps 4, clip + AdamW", LARGE, lambda lib: lib.MultiSteps(clipped(lib), 4), 4),
+        ("Muon", f"{LARGE} matrices", lambda lib: lib.contrib.muon(1e-3), 1),
+    ]:
+        pair = (jitted(make(library), tree) for library in (gradtx.optax, optax))
+        step_row(work, tree, *pair, multiple)
 
 
 def interfaces():

@@ -49,7 +49,8 @@ def _reference():
         for title, names in re.findall(r"# (.*)\n([^#]*)", listing)
     }
     groups |= {
-        module.__name__: (module, module.__all__) for module in (gradtx.contrib, gradtx.plots)
+        module.__name__: (module, module.__all__)
+        for module in (gradtx.contrib, gradtx.plots, gradtx.extend)
     }
     for title, (module, names) in groups.items():
         lines = []

@@ -1,41 +1,55 @@
-"""Fine-tunes a pretrained GPT-2 on a text file, in 6 bytes per parameter.
+"""Fine-tunes a pretrained GPT-2 or Llama on a text file, in 6 bytes per parameter, or in 4.
 
     python -m examples.finetune book.txt --checkpoints run
+    python -m examples.finetune book.txt --checkpoints run --in-backward \\
+        --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Stop it and give the same command again: it goes on from the last checkpoint.
 """
 
 import argparse
+import functools
 import itertools
+import math
 import pathlib
 import sys
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import tqdm
 
 import gradtx
+from examples.checkpoint import Checkpoint
 from examples.gpt2 import GPT2
+from examples.llama import Llama
 
+MODELS = {"gpt2": GPT2, "llama": Llama}
 HELD_OUT_ROWS = 64  # at most; otherwise it is the last tenth of the text
 
 
-def optimizer(options):
+def optimizer(model, options):
     steps = options.steps
     rate = gradtx.warmup_cosine_decay_schedule(0.0, options.learning_rate, steps // 10, steps)
-    adamw = gradtx.adamw(rate, weight_decay=0.01, mask=["*.c_*.weight", "wte.weight"])
+    adamw = gradtx.adamw(rate, weight_decay=0.01, mask=list(model.decayed))
     tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), adamw)
     return tx if options.float32 else gradtx.stochastic_rounding(gradtx.compress(tx, "int8"))
 
 
+def mean_loss(model, params, rows):
+    """The mean cross-entropy of each next token."""
+    log_odds = jax.nn.log_softmax(model.logits(params, rows[:, :-1]))
+    return -jnp.take_along_axis(log_odds, rows[:, 1:, None], -1).mean()
+
+
 def training_step(model, tx, in_backward):
     if in_backward:
-        return gradtx.update_in_backward(tx, model.embed, model.block, model.head).step
+        return gradtx.update_in_backward(tx, functools.partial(mean_loss, model)).step
 
     def step(params, state, rows):
-        loss, grads = jax.value_and_grad(model.loss)(params, rows)
+        loss, grads = jax.value_and_grad(mean_loss, argnums=1)(model, params, rows)
         updates, state = tx.update(grads, state, params)
         return gradtx.apply_updates(params, updates), state, loss
 
@@ -47,12 +61,19 @@ def read_text(path):
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
+    if "\0" in text:
+        sys.exit(f"{path} has NUL characters. If it is UTF-16, save it as UTF-8.")
     return text if text.strip() else sys.exit(f"{path} is empty. Give a file with text in it.")
 
 
 def load_model(name):
     try:
-        return GPT2(name)
+        checkpoint = Checkpoint(name)
+        if (kind := checkpoint.config.get("model_type")) not in MODELS:
+            raise ValueError(f"its type is {kind}, and not {' or '.join(MODELS)}")
+        model = MODELS[kind](checkpoint)
+        checkpoint.open()
+        return model
     except Exception as error:  # the hub, its HTTP client and the tokenizer share no base class
         sys.exit(
             f"Cannot load the model {name!r}: {error}\n"
@@ -62,9 +83,9 @@ def load_model(name):
 
 def split(model, text, options):
     """Rows of `context` + 1 tokens, to train on and to hold out."""
-    if options.context > model.config["n_positions"]:
-        sys.exit(f"--context is at most {model.config['n_positions']} for this model.")
-    tokens, width = np.int32(model.tokenizer.encode(text).ids), options.context + 1
+    if options.context > model.context:
+        sys.exit(f"--context is at most {model.context} for this model.")
+    tokens, width = np.int32(model.checkpoint.tokenizer.encode(text).ids), options.context + 1
     rows = tokens[: len(tokens) // width * width].reshape(-1, width)
     held_out = min(max(len(rows) // 10, 1), HELD_OUT_ROWS)
     if len(rows) - held_out < options.batch_size:
@@ -88,15 +109,17 @@ def report_memory(program, params, state):
 
 
 def main(options):
-    text = read_text(options.text)
-    model, tx = load_model(options.model), optimizer(options)
+    if options.checkpoints.is_file():
+        sys.exit(f"{options.checkpoints} is a file. Give --checkpoints a folder.")
+    text, model = read_text(options.text), load_model(options.model)
+    tx = optimizer(model, options)
     train, held_out = split(model, text, options)
     params = model.pretrained("float32" if options.float32 else "bfloat16")
     state = tx.init(params)
 
     @jax.jit
     def evaluate(params):
-        return jax.lax.map(lambda row: model.loss(params, row[None]), held_out).mean()
+        return jax.lax.map(lambda row: mean_loss(model, params, row[None]), held_out).mean()
 
     names = ("model", "float32", "steps", "learning_rate", "batch_size", "context")
     settings = {name: getattr(options, name) for name in names} | {
@@ -126,6 +149,8 @@ def main(options):
         )
         for count, rows in enumerate(bar, done + 1):
             params, state, loss = step(params, state, rows)
+            if not math.isfinite(loss):
+                sys.exit(f"The loss is {loss} at step {count}. Lower --learning-rate.")
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             if count % options.save_every == 0 or count == options.steps:
                 run = ocp.args.StandardSave([params, state])
@@ -134,10 +159,13 @@ def main(options):
     print(f"held-out loss after: {evaluate(params):.4f}")
 
 
-def positive(text):
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
+def positive(kind):
+    def number(text):
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, but is {text}")
+        return kind(text)
+
+    return number
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -146,11 +174,13 @@ parser.add_argument("--checkpoints", type=pathlib.Path, required=True, help="a f
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
 parser.add_argument("--in-backward", action="store_true", help="update during the backward pass")
 parser.add_argument("--float32", action="store_true", help="float32 weights and state, to compare")
-parser.add_argument("--steps", type=positive, default=100)
-parser.add_argument("--learning-rate", type=float, default=1e-4)
-parser.add_argument("--batch-size", type=positive, default=4)
-parser.add_argument("--context", type=positive, default=128, help="tokens in a row")
-parser.add_argument("--save-every", type=positive, default=25, help="steps between checkpoints")
+parser.add_argument("--steps", type=positive(int), default=100)
+parser.add_argument("--learning-rate", type=positive(float), default=1e-4)
+parser.add_argument("--batch-size", type=positive(int), default=4)
+parser.add_argument("--context", type=positive(int), default=128, help="tokens in a row")
+parser.add_argument(
+    "--save-every", type=positive(int), default=25, help="steps between checkpoints"
+)
 
 if __name__ == "__main__":
     main(parser.parse_args())

@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
-from gradtx import plots
 from gradtx.aliases import OptState, Params, Updates, for_optax_name
 from gradtx.arguments.checks import ScalarOrSchedule, Schedule
-from gradtx.backward.trainer import update_in_backward
 from gradtx.core.combinators import along, chain, fork, identity, masked, named
 from gradtx.core.declarations import (
     Buffer,
@@ -19,28 +17,10 @@ from gradtx.core.declarations import (
 )
 from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.pieces import join, leafwise
-from gradtx.core.runner import Runner
-from gradtx.core.wrapper import Wrapper
+from gradtx.core.wrapper import Runner, Wrapper
+from gradtx.matrices.axes import MatrixAxes
 from gradtx.numerics.apply import apply_updates
 from gradtx.numerics.shards import global_norm
-from gradtx.optimizers.adam_variants import (
-    adabelief,
-    adamax,
-    adamaxw,
-    adan,
-    ademamix,
-    adopt,
-    laprop,
-    radam,
-    yogi,
-)
-from gradtx.optimizers.classic import adagrad, adam, adamw, amsgrad, nadam, nadamw, rmsprop, sgd
-from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
-from gradtx.optimizers.matrix import dion3, muon, shampoo, soap
-from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimistic_gradient_descent
-from gradtx.optimizers.quasi_newton import lbfgs
-from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
-from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
 from gradtx.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -62,11 +42,41 @@ from gradtx.schedules import (
     warmup_stable_decay_schedule,
 )
 from gradtx.selectors import all_but, leaves_where
+from gradtx.wrappers.accumulation import accumulate
+from gradtx.wrappers.basis import in_basis
+from gradtx.wrappers.caution import cautious
+from gradtx.wrappers.compression import compress, stochastic_rounding
+from gradtx.wrappers.devices import in_shard_map
+from gradtx.wrappers.groups import freeze, partition
+from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite, skip_spikes
+from gradtx.wrappers.hyperparameters import inject_hyperparams, set_hyperparams
+from gradtx.wrappers.packing import packed
+
+# isort: split
+# What follows is written with the names above.
+from gradtx.backward.trainer import update_in_backward
+from gradtx.optimizers.adam_variants import (
+    adabelief,
+    adamax,
+    adamaxw,
+    adan,
+    ademamix,
+    adopt,
+    laprop,
+    radam,
+    yogi,
+)
+from gradtx.optimizers.classic import adagrad, adam, adamw, amsgrad, nadam, nadamw, rmsprop, sgd
+from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+from gradtx.optimizers.matrix import dion3, muon, shampoo, soap
+from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimistic_gradient_descent
+from gradtx.optimizers.quasi_newton import lbfgs
+from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
+from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
+from gradtx.state.continuing import carry_over, from_optax, to_optax
 from gradtx.state.description import describe
-from gradtx.state.evaluation import eval_params
-from gradtx.state.from_optax import from_optax, to_optax
+from gradtx.state.evaluation import eval_params, value_and_grad_from_state
 from gradtx.state.metrics import metrics
-from gradtx.state.transfer import carry_over
 from gradtx.training.batching import batches
 from gradtx.training.diagnostics import find_spikes, gradient_noise
 from gradtx.training.fitting import compare, fit, minimize
@@ -74,22 +84,18 @@ from gradtx.training.rate_finder import find_learning_rate
 from gradtx.training.runs import Run
 from gradtx.training.sweeps import sweep
 from gradtx.transforms.adaptive import ema, scale_by_adam, scale_by_rms, scale_by_rss
+from gradtx.transforms.averaging import average_params, lookahead, schedule_free
 from gradtx.transforms.clipping import (
     adaptive_grad_clip,
     clip,
     clip_by_block_rms,
     clip_by_global_norm,
+    clip_by_recent_norm,
 )
-from gradtx.transforms.compression import compress, stochastic_rounding
 from gradtx.transforms.corrections import bias_correction, nesterov_correction
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.factored import scale_by_factored_rms
-from gradtx.transforms.line_search import value_and_grad_from_state
-from gradtx.transforms.matrix.axes import MatrixAxes
-from gradtx.transforms.matrix.basis import in_basis
-from gradtx.transforms.matrix.kronecker import in_eigenbasis, scale_by_shampoo
-from gradtx.transforms.matrix.orthogonal import orthogonalize
-from gradtx.transforms.matrix.rows import normalize_rows
+from gradtx.transforms.kronecker import in_eigenbasis, scale_by_shampoo
 from gradtx.transforms.moments import (
     difference,
     divide_by_root,
@@ -100,7 +106,9 @@ from gradtx.transforms.moments import (
     trace,
 )
 from gradtx.transforms.noise import add_noise, centralize
+from gradtx.transforms.orthogonal import orthogonalize
 from gradtx.transforms.projection import project_onto_ball, project_onto_box
+from gradtx.transforms.rows import normalize_rows
 from gradtx.transforms.scaling import (
     graft,
     scale,
@@ -114,14 +122,9 @@ from gradtx.transforms.scaling import (
     set_to_zero,
 )
 from gradtx.transforms.step_sizes import reduce_on_plateau
-from gradtx.wrappers.accumulation import accumulate
-from gradtx.wrappers.averaging import average_params, lookahead, schedule_free
-from gradtx.wrappers.caution import cautious
-from gradtx.wrappers.devices import in_shard_map
-from gradtx.wrappers.groups import freeze, partition
-from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite, skip_spikes
-from gradtx.wrappers.hyperparameters import inject_hyperparams, set_hyperparams
-from gradtx.wrappers.packing import packed
+
+# isort: split
+from gradtx import contrib, extend, plots
 
 __all__ = [
     # The pair and the algebra
@@ -180,6 +183,7 @@ __all__ = [
     "add_decayed_weights",
     "clip",
     "clip_by_global_norm",
+    "clip_by_recent_norm",
     "clip_by_block_rms",
     "adaptive_grad_clip",
     "add_noise",
@@ -294,9 +298,8 @@ __all__ = [
     # Modules
     "plots",
     "contrib",
+    "extend",
 ]
-
-from gradtx import contrib  # it is written with the names above
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

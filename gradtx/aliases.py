@@ -1,11 +1,11 @@
 """Type names for annotations, and the way from Optax's names to gradtx's."""
 
 import re
-from typing import Any, TypeAlias
+from typing import Any
 
-Params: TypeAlias = Any  # any pytree of arrays
-Updates: TypeAlias = Any  # a pytree like the parameters
-OptState: TypeAlias = dict[str, Any]
+type Params = Any  # any pytree of arrays
+type Updates = Any  # a pytree like the parameters
+type OptState = dict[str, Any]
 
 _SPELLINGS = {
     "multi_transform": "gradtx.partition(transforms, labels)",

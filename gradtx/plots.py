@@ -21,7 +21,7 @@ __all__ = ["paths", "convergence", "schedules", "rate_curve", "gradient_norms"]
 Runs = Run | Mapping[Any, Run]
 
 
-def _axes(ax: "Axes | None", x: str, y: str) -> "Axes":
+def _axes(ax: Axes | None, x: str, y: str) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
@@ -41,7 +41,7 @@ def _labelled(runs: Runs) -> list[tuple[str | None, Run]]:
     ]
 
 
-def _finish(ax: "Axes") -> "Axes":
+def _finish(ax: Axes) -> Axes:
     if ax.get_legend_handles_labels()[1]:
         ax.legend(fontsize="small", framealpha=0.85, edgecolor="none")
     return ax
@@ -58,7 +58,7 @@ def _points(run: Run) -> np.ndarray:
 
 
 @documented
-def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) -> "Axes":
+def paths(function: Callable[[Any], Any], runs: Runs, ax: Axes | None = None) -> Axes:
     """Draws the path of each run over the contours of a function of two parameters.
 
     Args:
@@ -95,9 +95,7 @@ def paths(function: Callable[[Any], Any], runs: Runs, ax: "Axes | None" = None) 
 
 
 @documented
-def convergence(
-    runs: Runs, name: str = "loss", smooth: int = 1, ax: "Axes | None" = None
-) -> "Axes":
+def convergence(runs: Runs, name: str = "loss", smooth: int = 1, ax: Axes | None = None) -> Axes:
     """Draws the loss of each run against the step. Runs that blew up leave the top of the picture.
 
     Args:
@@ -137,9 +135,7 @@ def convergence(
 
 
 @documented
-def schedules(
-    named: Schedule | Mapping[str, Schedule], steps: int, ax: "Axes | None" = None
-) -> "Axes":
+def schedules(named: Schedule | Mapping[str, Schedule], steps: int, ax: Axes | None = None) -> Axes:
     """Draws schedules against the step.
 
     Args:
@@ -157,7 +153,7 @@ def schedules(
 
 
 @documented
-def rate_curve(curve: RateCurve, ax: "Axes | None" = None) -> "Axes":
+def rate_curve(curve: RateCurve, ax: Axes | None = None) -> Axes:
     """Draws the loss against the learning rate, and marks the suggestion.
 
     Args:
@@ -181,7 +177,7 @@ def rate_curve(curve: RateCurve, ax: "Axes | None" = None) -> "Axes":
 
 
 @documented
-def gradient_norms(runs: Runs, ax: "Axes | None" = None, **spike_options: Any) -> "Axes":
+def gradient_norms(runs: Runs, ax: Axes | None = None, **spike_options: Any) -> Axes:
     """Draws each run's gradient norm against the step, and circles its spikes.
 
     Args:

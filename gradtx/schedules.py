@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from gradtx.arguments.checks import (
     Count,
     Divisor,
     Factor,
+    Number,
     Schedule,
     Share,
     Steps,
@@ -27,32 +28,33 @@ from gradtx.arguments.checks import (
 )
 from gradtx.arguments.glossary import documented
 
-P = ParamSpec("P")
-
 
 @dataclasses.dataclass(frozen=True)
-class _Schedule:
+class CalledSchedule:
+    """A schedule that compares, pickles and prints as the call that made it."""
+
     call: Call
     function: Schedule = dataclasses.field(compare=False)
 
-    def __call__(self, count: Any) -> jax.Array:
-        return jnp.asarray(self.function(jnp.asarray(count)), float)
+    def __call__(self, count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
+        return self.function(count)
 
     def __repr__(self) -> str:
         return repr(self.call)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Call.run, (self.call,)
 
 
-def _schedule(build: Callable[P, Schedule]) -> Callable[P, Schedule]:
+def _schedule[**P](build: Callable[P, Schedule]) -> Callable[P, Schedule]:
     """Checks the arguments, and makes the schedule compare, pickle and print by them."""
 
     @documented
     @functools.wraps(build)
     def construct(*args: P.args, **kwargs: P.kwargs) -> Schedule:
         call = Call(construct, args, kwargs)
-        return _Schedule(call, build(*call.args, **call.kwargs))
+        schedule = build(*call.args, **call.kwargs)
+        return CalledSchedule(call, lambda count: jnp.asarray(schedule(jnp.asarray(count)), float))
 
     return construct
 
@@ -68,27 +70,29 @@ def _progress(count: jax.Array, steps: int) -> jax.Array:
     return jnp.where(count >= steps, jnp.sign(steps), share)
 
 
-def _line(start: Any, end: Any, progress: jax.Array) -> Any:
+def _line(start: Number, end: Number, progress: jax.Array) -> jax.Array:
     return start * (1 - progress) + end * progress
 
 
-def _cosine(start: Any, end: Any, progress: jax.Array, exponent: Any = 1.0) -> Any:
+def _cosine(start: Number, end: Number, progress: jax.Array, exponent: Number = 1.0) -> jax.Array:
     # cos²(x/2) keeps its digits near the end, where (1 + cos x) / 2 cancels.
     remaining = jnp.sin(jnp.pi / 2 * (1 - progress)) ** 2
     return end + (start - end) * remaining**exponent
 
 
-def _boundaries(boundaries_and_scales: Mapping[int, Any] | None) -> list[tuple[int, Any]]:
+def _boundaries(boundaries_and_scales: Mapping[int, Number] | None) -> list[tuple[int, Number]]:
     return [
         (STEPS.check("A boundary", step), checked(f"The scale at step {step}", Factor, scale))
         for step, scale in sorted((boundaries_and_scales or {}).items())
     ]
 
 
-def _through(shape: Any, points: Sequence[tuple[int, Any]]) -> Schedule:
+def _through(
+    shape: Callable[[Number, Number, jax.Array], jax.Array], points: Sequence[tuple[int, Number]]
+) -> Schedule:
     """A curve through `(step, value)` points, level after the last."""
 
-    def schedule(count: jax.Array) -> Any:
+    def schedule(count: jax.Array) -> Number:
         value = jnp.full(count.shape, points[-1][1], float)
         for (begin, start), (finish, end) in reversed(list(itertools.pairwise(points))):
             between = shape(start, end, _progress(count - begin, finish - begin))
@@ -135,7 +139,7 @@ def polynomial_schedule(
         [1.0, 0.25, 0.0, 0.0]
     """
 
-    def schedule(count: jax.Array) -> Any:
+    def schedule(count: jax.Array) -> Number:
         progress = _progress(count - transition_begin, transition_steps)
         if is_concrete(power) and power == 1:
             return _line(init_value, end_value, progress)
@@ -185,7 +189,7 @@ def exponential_decay(
         [1.0, 0.5, 0.25, 0.2]
     """
 
-    def schedule(count: jax.Array) -> Any:
+    def schedule(count: jax.Array) -> Number:
         if transition_steps == 0:
             return jnp.full(count.shape, init_value, float)
         elapsed = jnp.maximum(count - transition_begin, 0)
@@ -277,7 +281,7 @@ def cosine_decay_schedule(
 
 @_schedule
 def piecewise_constant_schedule(
-    init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
+    init_value: Value, boundaries_and_scales: Mapping[int, Number] | None = None
 ) -> Schedule:
     """A value that jumps at given steps.
 
@@ -291,7 +295,7 @@ def piecewise_constant_schedule(
     """
     boundaries = _boundaries(boundaries_and_scales)
 
-    def schedule(count: jax.Array) -> Any:
+    def schedule(count: jax.Array) -> Number:
         value = jnp.full(count.shape, init_value, float)
         for step, scale in boundaries:
             value = jnp.where(count < step, value, value * scale)
@@ -302,7 +306,9 @@ def piecewise_constant_schedule(
 
 @_schedule
 def piecewise_interpolate_schedule(
-    interpolate_type: str, init_value: Value, boundaries_and_scales: Mapping[int, Any] | None = None
+    interpolate_type: str,
+    init_value: Value,
+    boundaries_and_scales: Mapping[int, Number] | None = None,
 ) -> Schedule:
     """A value that moves smoothly through given points.
 
@@ -402,7 +408,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     if steps != sorted(steps):
         raise ValueError(f"boundaries must be in rising order, but got {steps}.")
 
-    def schedule(count: jax.Array) -> Any:
+    def schedule(count: jax.Array) -> jax.typing.ArrayLike:
         value = schedules[0](count)
         for step, later in zip(steps, schedules[1:], strict=True):
             value = jnp.where(count < step, value, later(jnp.maximum(count - step, 0)))
@@ -411,7 +417,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     return schedule
 
 
-def _warm_up(init_value: Any, peak_value: Any, warmup_steps: int, then: Schedule) -> Schedule:
+def _warm_up(init_value: Number, peak_value: Number, warmup_steps: int, then: Schedule) -> Schedule:
     warmup = linear_schedule(init_value, peak_value, warmup_steps)
     return join_schedules([warmup, then], [warmup_steps])
 
@@ -453,7 +459,7 @@ def warmup_cosine_decay_schedule(
             "it is the length of the whole schedule, warmup included."
         )
 
-    def decay(count: jax.Array) -> Any:
+    def decay(count: jax.Array) -> Number:
         progress = _progress(count, decay_steps - warmup_steps)
         return _cosine(peak_value, end_value, progress, exponent)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +12,7 @@ from gradtx import trees
 from gradtx.arguments.glossary import documented
 from gradtx.trees import Leaves, PyTree
 
-Selector: TypeAlias = Any
-T = TypeVar("T")
+type Selector = Any
 
 
 class Tree:
@@ -26,14 +25,14 @@ class Tree:
         self.is_placeholder = not self.leaves  # as optax.tree_map_params gives to `init`
         self._known: dict[Hashable, Any] = {}
 
-    def mirror(self, values: Mapping[str, Any]) -> PyTree:
+    def mirror(self, values: Mapping[str, object]) -> PyTree:
         """A tree like this one that holds `values`, and `None` elsewhere."""
         return trees.unflatten(self.value, [values.get(path) for path in self.leaves])
 
     def select(self, selector: Selector) -> set[str]:
         return select(selector, self.value, self.leaves)
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, remembered under `key` for the one call of `init` or `update`."""
         if key not in self._known:
             self._known[key] = compute()
@@ -43,7 +42,7 @@ class Tree:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Test:
-    test: Callable[[Any], bool]
+    test: Callable[[jax.ShapeDtypeStruct], bool]
 
     def __repr__(self) -> str:
         return f"leaves_where({getattr(self.test, '__name__', self.test)})"
@@ -59,7 +58,7 @@ class _Negation:
 
 
 @documented
-def leaves_where(test: Callable[[Any], bool]) -> Selector:
+def leaves_where(test: Callable[[jax.ShapeDtypeStruct], bool]) -> Selector:
     """Selects parameters by their shape or dtype, for a mask or a group.
 
     Args:
@@ -114,7 +113,7 @@ def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
     return chosen
 
 
-def spread(labels: Any, tree: PyTree, leaves: Leaves) -> Leaves:
+def spread(labels: PyTree, tree: PyTree, leaves: Leaves) -> dict[str, Hashable]:
     """Each trainable leaf's label, from a prefix tree of labels or a function that returns one."""
     if not leaves:
         return {}
@@ -137,7 +136,7 @@ def spread(labels: Any, tree: PyTree, leaves: Leaves) -> Leaves:
     return result
 
 
-def _called(labels: Any, tree: PyTree) -> PyTree:
+def _called(labels: PyTree, tree: PyTree) -> PyTree:
     # An Equinox module that holds booleans or labels is callable, but it is data.
     holds_labels = any(isinstance(x, bool | np.bool_ | str) for x in jax.tree.leaves(labels))
     if not callable(labels) or (holds_labels and not isinstance(labels, jax.tree_util.Partial)):
@@ -162,6 +161,6 @@ def _matches(pattern: str, path: str) -> bool:
     )
 
 
-def _shape_and_dtype(leaf: Any) -> jax.ShapeDtypeStruct:
+def _shape_and_dtype(leaf: object) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype)

@@ -2,40 +2,52 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree: TypeAlias = Any
-Leaves: TypeAlias = dict[str, Any]
+type PyTree = Any
+type Leaves = dict[str, jax.Array]  # by path
 
 ROOT = "param"  # the path of a tree that is a single array
 _ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
 
-def _is_none(node: Any) -> bool:
+def is_none(node: object) -> bool:
     return node is None
 
 
-def _is_none_or_box(node: Any) -> bool:
-    return node is None or hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+def _is_none_or_box(node: object) -> bool:
+    return node is None or is_variable(node) or hasattr(type(node), "unbox")
 
 
-def _walk(tree: PyTree) -> Iterator[tuple[Any, Any]]:
+def is_variable(node: object) -> bool:
+    """Whether `node` is a variable of Flax NNX."""
+    return hasattr(type(node), "get_metadata")
+
+
+def unboxed(tree: PyTree) -> PyTree:
+    """`tree` with each such variable replaced by its value."""
+    return jax.tree.map(
+        lambda x: x.get_raw_value() if is_variable(x) else x, tree, is_leaf=is_variable
+    )
+
+
+def _walk(tree: PyTree) -> Iterator[tuple[tuple[object, ...], PyTree]]:
     # Flax shows `init` boxed values and `update` bare ones, so a box adds nothing to the path.
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_none_or_box):
         if node is not None and _is_none_or_box(node):
-            for inner, leaf in jax.tree.leaves_with_path(node, is_leaf=_is_none):
+            for inner, leaf in jax.tree.leaves_with_path(node, is_leaf=is_none):
                 yield keys + inner[1:], leaf
         else:
             yield keys, node
 
 
-def flatten(tree: PyTree) -> Leaves:
+def flatten(tree: PyTree) -> dict[str, Any]:
     """Every leaf by path, `None` included, in pytree order."""
-    leaves: Leaves = {}
+    leaves: dict[str, object] = {}
     for keys, leaf in _walk(tree):
         path = jax.tree_util.keystr(keys, simple=True, separator="/") or ROOT
         if path in leaves:
@@ -49,12 +61,12 @@ def present(tree: PyTree) -> Leaves:
     return {path: leaf for path, leaf in flatten(tree).items() if leaf is not None}
 
 
-def unflatten(like: PyTree, leaves: Iterable[Any]) -> PyTree:
+def unflatten(like: PyTree, leaves: Iterable[object]) -> PyTree:
     """The inverse of `flatten`."""
-    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_none), leaves)
+    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_none), leaves)
 
 
-def replace(tree: PyTree, values: Mapping[str, Any]) -> PyTree:
+def replace(tree: PyTree, values: Mapping[str, object]) -> PyTree:
     """`tree`, with `values` at the paths that it has."""
     return unflatten(tree, [values.get(path, leaf) for path, leaf in flatten(tree).items()])
 
@@ -79,7 +91,7 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, _ARRAYS)
 
 
@@ -92,7 +104,7 @@ def arrays_only(tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [x if is_array(x) else None for x in leaves])
 
 
-def is_trainable(leaf: Any) -> bool:
+def is_trainable(leaf: object) -> bool:
     """Whether a leaf holds real or complex numbers: not integers, keys, float0 or nothing."""
     if not is_array(leaf):
         return False
@@ -100,7 +112,7 @@ def is_trainable(leaf: Any) -> bool:
     return bool(kind.size and jnp.issubdtype(kind.dtype, jnp.inexact))
 
 
-def has_gradient(leaf: Any) -> bool:
+def has_gradient(leaf: object) -> bool:
     return leaf is not None and jax.typeof(leaf).dtype != jax.dtypes.float0
 
 
@@ -113,8 +125,7 @@ def match(params: Leaves, others: Leaves, what: str) -> None:
                 f"Nearest parameters: {nearest(path, params)}."
             )
     for path, param in params.items():
-        other = others.get(path)
-        if other is None:
+        if others.get(path) is None:
             if param is not None and not is_absent(path, others):
                 raise ValueError(
                     f"The {what} tree has no leaf {path!r}. To leave a parameter alone, "
@@ -122,7 +133,7 @@ def match(params: Leaves, others: Leaves, what: str) -> None:
                 )
         elif param is None:
             continue
-        elif jnp.shape(other) != jnp.shape(param):
+        elif jnp.shape(other := others[path]) != jnp.shape(param):
             raise ValueError(
                 f"Parameter {path!r} has shape {jnp.shape(param)}, "
                 f"but its {what} has shape {jnp.shape(other)}."

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import gradtx
 
@@ -76,11 +75,6 @@ def assert_same(actual, expected):
 
 def assert_finite(tree):
     assert all(np.isfinite(_as_numpy(x)).all() for x in jax.tree.leaves(tree))
-
-
-def import_nnx():
-    """Flax's NNX cannot always be imported with the newest JAX."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def mesh_of(kind, shape=(2, 2), names=("x", "y")):

@@ -91,8 +91,8 @@ def test_wheel(tmp_path):
     assert "gradtx/py.typed" in names and any(name.endswith("LICENSE") for name in names)
 
 
-LAYERS = """trees aliases arguments selectors numerics storage core schedules transforms wrappers
-optimizers state backward training plots contrib optax"""
+LAYERS = """trees aliases arguments selectors numerics storage core schedules wrappers matrices
+extend transforms optimizers state backward training plots contrib optax"""
 
 
 def test_imports_run_one_way_and_in_no_circle():
@@ -103,8 +103,10 @@ def test_imports_run_one_way_and_in_no_circle():
     }
     graph = {module: set() for module in sources}
     for module, source in sources.items():
-        for node in (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom)):
-            names = {node.module, *(f"{node.module}.{each.name}" for each in node.names)}
+        # Not those under `if TYPE_CHECKING`, nor the public names of the top level.
+        for node in (node for node in source.body if isinstance(node, ast.ImportFrom)):
+            own = (each.name for each in node.names if each.name not in gradtx.__all__)
+            names = {node.module, *(f"{node.module}.{name}" for name in own)}
             graph[module] |= names & sources.keys()
         own, *imported = (LAYERS.split().index(x.split(".")[1]) for x in (module, *graph[module]))
         assert max(imported, default=0) <= own, module
@@ -116,17 +118,34 @@ def imported_from(source, package):
     return {each.name for x in nodes if x.module.startswith(package) for each in x.names}
 
 
-def test_built_in_pieces_are_written_as_a_users_are():
-    arrangers = {
-        "compression.py",
-        "basis.py",
-    }  # they change how their children run, as `chain` does
-    shorthands = {"composition", "on", "next_step", "PerLeaf"}
-    sources = [*ROOT.glob("gradtx/transforms/**/*.py"), *ROOT.glob("gradtx/optimizers/*.py")]
-    for source in (each for each in sources if each.name not in arrangers):
-        assert imported_from(source, "gradtx.core") <= {*gradtx.__all__, *shorthands}, source
-        assert not imported_from(source, "gradtx.storage") - {"State"}, source
-        assert not re.search(r"runner\.(scope|state|weights|go|live)\b", source.read_text()), source
+PIECES = ("transforms", "optimizers", "contrib")
+
+
+@pytest.mark.parametrize("folder", PIECES)
+def test_built_in_pieces_are_written_as_a_users_are(folder):
+    public = {"gradtx": gradtx.__all__, "gradtx.extend": gradtx.extend.__all__}
+    shown = set(re.findall(r"`(\w+)`", gradtx.Runner.__doc__))
+    for source in ROOT.glob(f"gradtx/{folder}/*.py"):
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(each.name.startswith("gradtx.") for each in node.names), source
+            elif isinstance(node, ast.ImportFrom) and node.module in public:
+                assert {each.name for each in node.names} <= set(public[node.module]), source
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("gradtx."):
+                assert node.module.split(".")[1] in PIECES, source
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                allowed = {"gradtx": gradtx.__all__, "runner": shown}.get(
+                    node.value.id, [node.attr]
+                )
+                assert node.attr in allowed, source
+
+
+def test_one_module_takes_keys_apart():
+    for source in ROOT.glob("gradtx/**/*.py"):
+        found = re.findall(
+            r"""partition\(":"\)|[+}] ?":\w|}:(?:eval|from)|_\\d\+\$""", source.read_text()
+        )
+        assert source.name == "keys.py" or not found, source
 
 
 def test_the_core_knows_no_storage_format():

@@ -12,15 +12,13 @@ import jax
 import optax
 
 import gradtx
-from benchmarks import llama
 from benchmarks.audit import capacity, cases, h100, hlo, tricks
 
-TOKENS = 1024
 BOUNDS = tomllib.loads(pathlib.Path(__file__).with_name("bounds.toml").read_text())
 
 
 def _apply(tx, params, state, grads):
-    library = gradtx if isinstance(tx, gradtx.GradientTransformation) else optax
+    library = gradtx if type(tx) is gradtx.GradientTransformation else optax
     updates, state = tx.update(grads, state, params)
     return library.apply_updates(params, updates), state
 
@@ -55,16 +53,18 @@ def optimizer_step(case, tx, dtype):
 
 def training_step(case, tx, dtype):
     params, state, size = _start(case, tx, dtype)
-    rows = jax.ShapeDtypeStruct((case.devices * max(case.microbatches, 1), TOKENS + 1), "int32")
+    rows = jax.ShapeDtypeStruct(
+        (case.devices * max(case.microbatches, 1), case.tokens + 1), "int32"
+    )
     tokens = h100.placed(rows, case.devices, lambda x: jax.P("x"))
 
     def step(params, state, tokens):
-        loss, grads = jax.value_and_grad(llama.loss)(params, tokens)
+        loss, grads = jax.value_and_grad(case.loss)(params, tokens)
         return *_apply(tx, params, state, grads), loss
 
     if case.microbatches and tx is case.tx:
-        functions = llama.embed, llama.block, llama.head
-        step = gradtx.update_in_backward(tx, *functions, microbatches=case.microbatches).step
+        options = {"microbatches": case.microbatches, "split": 0, "weight": "rows"}
+        step = gradtx.update_in_backward(tx, case.loss, **options).step
     program = h100.compile_step(step, params, state, tokens)
     peak = h100.peak_bytes(program)
     return {"peak": peak / size, "GB": peak / 1e9}, program

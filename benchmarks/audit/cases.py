@@ -1,6 +1,7 @@
 """The programs that the audit compiles. bounds.toml has the most that each may take."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,17 +14,23 @@ from benchmarks import llama
 SMALL = dict(width=1024, hidden=2048, key_heads=2, vocabulary=4096)
 
 
-def _unstacked(dtype):
-    params = llama.shapes(dtype, layers=2, **SMALL)
-    layer = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], dtype), params["layers"])
-    return params | {"layers": [layer] * 2}
+def _large(dtype):
+    return llama.shapes(dtype, **llama.LLAMA_8B)
+
+
+def _two_stacks(dtype):
+    params = llama.rearranged(_large(dtype), lambda shape: (shape[0] // 2, *shape[1:]))
+    return params | {"layers": [params["layers"]] * 2}
 
 
 TREES = {
-    "unstacked": _unstacked,
+    "unstacked": lambda dtype: llama.as_list(llama.shapes(dtype, layers=2, **SMALL)),
     "stacked": lambda dtype: llama.shapes(dtype, layers=8, **SMALL),
     "experts": lambda dtype: {"experts": jax.ShapeDtypeStruct((64, 1024, 2048), dtype)},
-    "8B": lambda dtype: llama.shapes(dtype, **llama.LLAMA_8B),
+    "8B": _large,
+    "8B in two stacks": _two_stacks,
+    "8B on axis 1": lambda dtype: llama.rearranged(_large(dtype), lambda x: (x[1], x[0], *x[2:])),
+    "8B in a list": lambda dtype: llama.as_list(_large(dtype)),
 }
 
 
@@ -36,6 +43,8 @@ class Case:
     dtype: str = "float32"
     devices: int = 1
     microbatches: int = 0  # of `update_in_backward`; 0 is an ordinary step
+    tokens: int = 1024  # for each device and micro-batch
+    loss: Callable = llama.loss
     costly_share: float = 1.0  # how often a branch takes its costliest way
     spec_of: Callable = lambda x: jax.P(*[None] * (x.ndim - 2), *["x"] * (x.ndim > 1))
 
@@ -67,7 +76,20 @@ def optimizer_steps():
         yield Case("clip + AdamW, int8 state", int8, None, tree)
         yield Case("AdamW, 6 bytes", lean(adamw(gradtx)), None, tree, **narrow)
         yield Case("clip + AdamW, 6 bytes", lean(ours), None, tree, **narrow)
-    yield Case("clip + AdamW, through gradtx.optax", clipped(gradtx.optax), theirs)
+    switched = clipped(gradtx.optax)
+    yield Case("switched clip + AdamW", switched, theirs)
+    yield Case(
+        "switched guard + clip + AdamW", gradtx.optax.apply_if_finite(switched, 5), guarded[1]
+    )
+    yield Case(
+        "switched MultiSteps 4", gradtx.optax.MultiSteps(switched, 4), optax.MultiSteps(theirs, 4)
+    )
+    yield Case("switched muon", gradtx.optax.contrib.muon(1e-3), optax.contrib.muon(1e-3))
+    yield Case(
+        "muon with Optax's choice of matrices", gradtx.chain(gradtx.optax.contrib.muon(1e-3))
+    )
+    yield Case("switched clip + AdamW, 8 bytes", switched, **narrow)
+    yield Case("switched clip + AdamW, 6 bytes", gradtx.compress(switched, "int8"), **narrow)
     yield Case("clip + AdamW, 8 bytes", lean(ours, "bfloat16"), **narrow)
     yield Case("clip + AdamW, master copy", ours, **narrow)
     windows = gradtx.accumulate(ours, 4), optax.MultiSteps(theirs, 4)
@@ -98,5 +120,25 @@ def training_steps():
     yield Case("in backward: clip + AdamW, 4 bytes", lean(ours), devices=8, **layerwise)
     yield Case("in backward: the same, 8 micro-batches", lean(ours), microbatches=8, **narrow)
     yield Case("in backward: clip + Muon, 3 bytes", lean(muon), **layerwise)
+    name, on_axis_1 = "in backward: clip + AdamW, 4 bytes", functools.partial(llama.loss, axis=1)
+    yield Case(name, lean(ours), **layerwise | {"tree": "8B in two stacks"})
+    yield Case(name, lean(ours), **layerwise | {"tree": "8B on axis 1"}, loss=on_axis_1)
+    yield Case(name, lean(ours), **layerwise | {"tree": "8B in a list"})
+    yield Case(f"{name}, 8,192 tokens", lean(ours), tokens=8192, **layerwise)
+    yield Case(
+        f"{name}, 8,192 tokens in chunks",
+        lean(ours),
+        tokens=8192,
+        loss=llama.chunked_loss,
+        **layerwise,
+    )
+    yield Case(f"{name}, switched", gradtx.compress(clipped(gradtx.optax), "int8"), **layerwise)
+    recent = gradtx.chain(gradtx.clip_by_recent_norm(stacked="layers"), adamw(gradtx))
+    yield Case("in backward: recent norm + AdamW, 4 bytes", lean(recent), **layerwise)
+    yield Case(
+        "in backward: Adafactor, 2 bytes",
+        gradtx.stochastic_rounding(gradtx.adafactor(1e-3)),
+        **layerwise,
+    )
     yield Case("in backward: AdamW", adamw(gradtx), tree="8B", microbatches=1)
     yield Case("in backward: clip + AdamW", ours, tree="8B", microbatches=1)

@@ -1,6 +1,7 @@
 """The tricks of `gradtx/numerics/xla.py` that are there for a GPU, and a row that each one wins."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import jax
@@ -20,8 +21,19 @@ TRICKS = {
 
 
 @contextlib.contextmanager
+def replaced(trick, plain):
+    """Also in the modules that import it by name."""
+    own = [module for name, module in sys.modules.items() if name.startswith("gradtx.")]
+    users = [module for module in own if vars(module).get(trick) is getattr(xla, trick)]
+    with contextlib.ExitStack() as patches:
+        for module in users:
+            patches.enter_context(mock.patch.object(module, trick, plain))
+        yield
+
+
+@contextlib.contextmanager
 def without(trick):
-    with mock.patch.object(xla, trick, TRICKS[trick][0]):
+    with replaced(trick, TRICKS[trick][0]):
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -1,9 +1,12 @@
 """A recorded constructor call: what lets a closure compare, hash, pickle and print."""
 
+import copy
+import functools
 import inspect
 import numbers
 import textwrap
-from collections.abc import Callable, Hashable, Mapping
+from annotationlib import Format, ForwardRef
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -12,13 +15,32 @@ import numpy as np
 
 from gradtx.arguments.checks import checked
 
+type Function = Callable[..., Any]
+
 _WIDTH = 88
 _VALUES = (numbers.Number, str, bytes, type(None), np.generic, np.dtype, type)
 
 
-def signature(function: Callable[..., Any]) -> inspect.Signature:
-    """With the annotations, which `documented` hides from `help`."""
-    return getattr(function, "annotated_signature", None) or inspect.signature(function)
+def signature(function: Function) -> inspect.Signature:
+    """With the annotations that `documented` hides. One that cannot be evaluated stays a name."""
+    if known := getattr(function, "annotated_signature", None):
+        return known  # type: ignore[no-any-return]
+    found = inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+    def evaluated(each: inspect.Parameter) -> inspect.Parameter:
+        if not isinstance(each.annotation, str):
+            return each
+        quoted = ForwardRef(each.annotation, owner=inspect.unwrap(function))
+        return each.replace(annotation=quoted.evaluate(format=Format.FORWARDREF))
+
+    return found.replace(parameters=[*map(evaluated, found.parameters.values())])
+
+
+def name_of(function: Function) -> str:
+    """What a function, a `partial` of one or a callable object is called."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 class Call:
@@ -28,20 +50,31 @@ class Call:
     anything, so a call that holds one, or a tracer, is equal to itself alone.
     """
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        parameters = signature(function).parameters
+    def __init__(
+        self,
+        function: Function,
+        args: Iterable[object],
+        kwargs: Mapping[str, object],
+        checks: bool = True,
+    ) -> None:
+        known = signature(function)
         try:
-            bound = signature(function).bind(*args, **kwargs)
+            bound = known.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{getattr(function, '__name__', function)}(): {error}") from None
+            raise TypeError(f"{name_of(function)}(): {error}") from None
+        given = list(bound.arguments)
         bound.apply_defaults()
-        self.function = function
+        self.function, self._checks = function, checks
         self.arguments = {
-            name: _copied(checked(name, parameters[name].annotation, value))
+            name: _copied(
+                checked(name, known.parameters[name].annotation if checks else None, value)
+            )
             for name, value in bound.arguments.items()
         }
         bound.arguments.update(self.arguments)
         self.args, self.kwargs = bound.args, bound.kwargs
+        bound.arguments = {name: self.arguments[name] for name in given}
+        self._given = bound.args, bound.kwargs  # a default may be a function that does not pickle
         self._key = _as_value((function, self.arguments))
         self._hash = object.__hash__(self) if self._key is None else hash(self._key)
 
@@ -58,8 +91,8 @@ class Call:
             return NotImplemented
         return self is other or (self.is_value and self._key == other._key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.function, self.args, self.kwargs)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Call, (self.function, *self._given, self._checks)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -77,7 +110,7 @@ class Call:
                 parts.append(f"{name}=" * is_named + _show(value))
             elif _show(value) != _show(parameter.default):
                 parts.append(f"{name}={_show(value)}")
-        return bracket(f"{getattr(self.function, '__name__', self.function)}(", parts, ")")
+        return bracket(f"{name_of(self.function)}(", parts, ")")
 
 
 def bracket(opening: str, parts: list[str], closing: str) -> str:
@@ -88,32 +121,35 @@ def bracket(opening: str, parts: list[str], closing: str) -> str:
     return f"{opening}\n{textwrap.indent(body, '    ')}{closing}"
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, np.dtype | type(jnp.float32)):
         return repr(jnp.dtype(value).name)
     if inspect.isfunction(value) or inspect.isclass(value):
         return value.__name__.lstrip("_")
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return bracket("{", [f"{key!r}: {_show(item)}" for key, item in value.items()], "}")
     return repr(value)
 
 
-def _is_mapping(node: Any) -> bool:
-    return type(node) is dict  # JAX would sort its keys, and their order can matter
+def _is_mapping(node: object) -> bool:
+    return isinstance(node, Mapping)  # JAX would sort its keys, and their order can matter
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     """`value` in containers of its own, which the caller's later edits do not reach."""
 
-    def copy(node: Any) -> Any:
-        if _is_mapping(node):
-            return {key: _copied(item) for key, item in node.items()}
+    def copied(node: object) -> object:
+        if isinstance(node, dict):
+            node = copy.copy(node)
+            node.update({key: _copied(item) for key, item in node.items()})
+        elif isinstance(node, MutableMapping):
+            return jax.tree.map(copied, node)
         return node.copy() if isinstance(node, np.ndarray) else node
 
-    return jax.tree.map(copy, value, is_leaf=_is_mapping)
+    return jax.tree.map(copied, value, is_leaf=_is_mapping)
 
 
-def _as_value(value: Any) -> Hashable | None:
+def _as_value(value: object) -> Hashable | None:
     """A hashable stand-in that is equal for equal data, or `None` if `value` is not plain data."""
     if isinstance(call := getattr(value, "call", None), Call):  # schedules and halves of pairs
         return call if call.is_value else None
@@ -122,8 +158,8 @@ def _as_value(value: Any) -> Hashable | None:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if callable(value):
-        is_ours = inspect.isfunction(value) and str(value.__module__).startswith("gradtx.")
-        return value if is_ours and "<" not in value.__qualname__ else None
+        is_global = inspect.isfunction(value) and "<" not in value.__qualname__
+        return value if is_global and str(value.__module__).startswith("gradtx.") else None
     if isinstance(value, Mapping):
         children, structure = list(value.items()), dict
     else:

@@ -3,10 +3,8 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
-from typing import Any, TypeVar
 
-F = TypeVar("F", bound=Callable[..., Any])
+from gradtx.arguments.calls import Function, signature
 
 _SELECTOR = 'a glob such as `"*/kernel"`, a list of globs, `leaves_where`, `all_but`, a tree of \
 booleans, or a function that returns one'
@@ -39,6 +37,8 @@ blocks, as for a fused qkv weight. A function from the parameters to such a dict
     "refresh_every": "The number of steps between two decompositions.",
     "max_dim": "A side of a matrix that is longer than this gets no preconditioner.",
     "fraction": "The share of each matrix's output neurons that take a step: the largest ones.",
+    "coefficients": "One `(a, b, c)` for all steps, or one for each, in place of Polar Express. \
+The matrix is then first divided by its Frobenius norm, as in the original Muon.",
     # Pieces
     "buffers": "The arrays to keep for each parameter: a dict from a name to a `Buffer`, or to its \
 initial value.",
@@ -46,15 +46,14 @@ initial value.",
     "prepare": "Work to do once, before the rule. `prepare(*scalars, **arguments)` returns a dict \
 of more keywords for the rule, or `(that dict, *scalars)` if there are scalars.",
     "elementwise": "A promise that the rule treats each element alone. It can then run on packs of \
-mixed shapes, on shards, and on one layer of a stack.",
+mixed shapes, and on shards.",
     "makes_step": "Whether the result is a step to add to the parameters, or still a direction. \
 Steps of bfloat16 and float16 parameters are rounded so that none is lost. Left open, it counts \
 as a step.",
     "costly": "Says that the rule is slow enough for `accumulate` to skip it with a branch.",
     "arguments": "What the rule gets by keyword. A number, a traced value or a schedule arrives as \
-this step's value; one named `learning_rate` shows in `metrics`, and makes the result a step. Or a \
-declaration: `Hyperparameter`, `Statistic`, `Keyword`, `RandomKey`, `MatrixAxes`, `LayerIndex` or \
-`Recomputed`.",
+this step's value, and a string as it is. Or a declaration: `Hyperparameter`, `Statistic`, \
+`Keyword`, `RandomKey`, `MatrixAxes`, `LayerIndex` or `Recomputed`.",
     # Wrappers and state
     "tx": "The transformation to run.",
     "params": "The parameters: any pytree.",
@@ -92,15 +91,15 @@ argument.",
 _ENTRY = re.compile(r"^    \**(\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
-def explained(function: Callable[..., Any]) -> dict[str, str]:
+def explained(function: Function) -> dict[str, str]:
     """The text of each entry under "Args:" in a docstring."""
     section = (inspect.getdoc(function) or "").partition("\nArgs:\n")[2].partition("\n\n")[0]
     return {name: " ".join(text.split()) for name, text in _ENTRY.findall(section)}
 
 
-def documented(function: F) -> F:
+def documented[F: Function](function: F) -> F:
     """Completes the docstring's "Args:" from the glossary, and gives `help` a short signature."""
-    full = inspect.signature(function)
+    full = signature(function)
     texts = GLOSSARY | explained(function)
     entries = [
         textwrap.fill(

@@ -1,113 +1,125 @@
-"""One training step: any passes that only measure, and then the pass that updates."""
+"""An ordinary training step, traced as it is, and then run in an order that needs less memory."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from gradtx import trees
-from gradtx.backward.gradients import Backward
-from gradtx.backward.model import Pass, floats
-from gradtx.backward.parts import Parts, with_entries
-from gradtx.backward.totals import passes
-from gradtx.core.stage import Stage, Trait
-from gradtx.numerics import placement, shards
-from gradtx.storage.store import State
+from gradtx.arguments.calls import Function, signature
+from gradtx.backward.graph import Graph, Value, needed_for
+from gradtx.backward.microbatches import Microbatches
+from gradtx.backward.outline import arrays_of, outlined
+from gradtx.backward.passes import Passes
+from gradtx.backward.schedule import Schedule
+from gradtx.core import driver
+from gradtx.core.pair import GradientTransformation, Update
+from gradtx.numerics import placement
+from gradtx.numerics.apply import apply_updates
+from gradtx.selectors import Tree
 from gradtx.trees import Leaves, PyTree
+from gradtx.wrappers.guards import LossScaling
 
 
+@dataclasses.dataclass(frozen=True)
 class Step:
-    def __init__(
-        self, stage: Stage, run: Pass, params: PyTree, state: State, keywords: Any
-    ) -> None:
-        self.run, self.stacked, self.state = run, run.params, state
-        self.parts = Parts(stage, params, run.params, state)
-        self.back = Backward(run, self.parts.scaling.scale)
-        self.parts.keywords = {"value": self.back.loss, **keywords}
-        self.stacks = {path: self.stacked.leaves[path] for path in self.stacked.paths}
-        # What only the head reads is updated before the layers, and its gradient is then gone.
-        later = self.back.of_embed.keys() | self.back.of_blocks.keys()
-        may_split = Trait.OPAQUE not in stage.traits
-        self.early = [path for path in self.back.of_head if may_split and path not in later]
+    tx: GradientTransformation
+    loss: Function
+    has_aux: bool
+    microbatches: Microbatches | None
 
-    def take(self) -> tuple[PyTree, State, jax.Array]:
-        known: dict[Any, jax.Array] = {}
-        for names in passes(self._rehearse):
-            known |= self._measure(names, known)
-        head = {path: self.back.head_gradients[path] for path in self.early}
-        early, state, _ = self.parts.update(head, self.state, known)
-        state = self.parts.without_shared(state, self.state)
-        # The barrier has the head updated first. XLA would keep its gradient to the end.
-        early, state, cotangent = lax.optimization_barrier((early, state, self.back.last_cotangent))
-        stacks, state, gradients = self._update_layers(state, known, cotangent)
-        rest, state, _ = self.parts.update(gradients, state, known)
-        return trees.replace(self.parts.params, early | stacks | rest), state, self.back.loss
+    def _value(self, params: PyTree, *args: PyTree) -> tuple[jax.Array, PyTree]:
+        result = self.loss(params, *args)
+        if self.has_aux != (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"has_aux is {self.has_aux}, but the loss function returned a "
+                f"{type(result).__name__}. It returns (loss, aux) with has_aux=True, else the loss."
+            )
+        value, aux = result if self.has_aux else (result, None)
+        if jnp.shape(value):
+            raise TypeError(f"The loss must be a scalar, but has shape {value.shape}.")
+        return value, aux
 
-    def _layer(self, stacks: Leaves, index: Any, cotangent: Leaves, shared: Leaves) -> Any:
-        """One layer's parameters and gradients with an axis of 1, and what goes to the next."""
-        layer = self.parts.take(stacks, index)
-        values = [layer[path][0] for path in self.stacked.paths]
-        tree = jax.tree.unflatten(jax.tree.structure(self.stacked.layers), values)
-        (own, more), cotangent = self.back.layer(tree, index, cotangent)
-        paths = dict(zip(trees.present(tree), self.stacked.paths, strict=True))
-        gradients = {paths[name]: x[None] for name, x in own.items()}
-        return layer, gradients, cotangent, jax.tree.map(jnp.add, shared, more)
+    def ordinary(
+        self,
+        seed: jax.Array,
+        params: PyTree,
+        state: PyTree,
+        args: Sequence[PyTree],
+        keywords: Mapping[str, PyTree],
+    ) -> tuple[PyTree, PyTree, PyTree, Leaves]:
+        """The next parameters and state, the loss, and the gradients. `seed` is 1."""
+        bare, entries = trees.unboxed(arrays_of(params)), trees.unboxed(state)
+        floats = {path: x for path, x in trees.present(bare).items() if trees.is_trainable(x)}
+        scaling = None
+        if type(self.tx.update) is Update and isinstance(entries, Mapping):
+            scaling = LossScaling(
+                driver.root_scope(self.tx.update.stage, Tree(bare)), dict(entries)
+            )
 
-    def _no_gradient(self) -> Leaves:
-        return {
-            p: placement.filled(x, 0, placement.wide(x.dtype))
-            for p, x in self.back.of_blocks.items()
+        def loss(floats: Leaves) -> tuple[jax.Array, PyTree]:
+            whole = trees.replace(params, jax.tree.map(placement.on_device, floats))
+            if self.microbatches:
+                return self.microbatches.mean(self._value, whole, args)
+            return self._value(whole, *args)
+
+        def scaled(floats: Leaves) -> tuple[jax.Array, PyTree]:
+            value, aux = loss(floats)
+            return placement.widen(value) * (seed * (scaling.scale if scaling else 1)), (value, aux)
+
+        gradients, (value, aux) = jax.grad(scaled, has_aux=True)(floats)
+        uphill = {path: x.conj() for path, x in gradients.items()}
+        grads = Tree(bare).mirror(scaling.expected(uphill) if scaling else uphill)
+
+        def value_fn(params: PyTree) -> jax.Array:
+            return loss({p: x for p, x in trees.present(params).items() if p in floats})[0]
+
+        offered = {"value": value, "grad": grads, "value_fn": value_fn}
+        if not any(
+            each.kind is each.VAR_KEYWORD for each in signature(self.tx.update).parameters.values()
+        ):
+            offered = {}
+        with placement.by_layer(True):
+            updates, entries = self.tx.update(grads, entries, bare, **offered | dict(keywords))
+            moved = trees.present(apply_updates(bare, updates))
+        new = trees.replace(params, {p: placement.near(moved[p], x) for p, x in floats.items()})
+        return new, _boxed_like(state, entries), (value, aux) if self.has_aux else value, gradients
+
+    def reordered(self, *arguments: PyTree) -> tuple[PyTree, Schedule]:
+        """The first three results of `ordinary`, and the schedule by which they were computed."""
+        arrays, rebuild = outlined((jnp.float32(1), *arguments))
+
+        def flat(*arrays: jax.Array) -> PyTree:
+            *results, gradients = self.ordinary(*rebuild(arrays))
+            return outlined(results), gradients
+
+        jaxpr, ((_, rebuild_results), paths) = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+        graph = Graph(jaxpr, keeps_derivatives=False)
+        count = len(graph.outputs) - len(paths)
+        outputs, gradients = (
+            graph.outputs[:count],
+            dict(zip(paths, graph.outputs[count:], strict=True)),
+        )
+        graph.ops = needed_for(outputs, graph.ops)
+        _, old_params, old_state, *_ = rebuild(graph.inputs)
+        new_params, new_state, _ = rebuild_results(outputs)
+        old, new = (
+            dict(jax.tree.leaves_with_path(x))
+            for x in ((old_params, old_state), (new_params, new_state))
+        )
+        homes = {
+            x: old[at]
+            for at, x in new.items()
+            if isinstance(x, Value) and at in old and old[at].aval == x.aval
         }
+        schedule = Schedule(graph, graph.inputs[0], gradients)
+        own = {path: x for path, x in trees.flatten(old_params).items() if path in gradients}
+        return rebuild_results(Passes(schedule, outputs, homes, own).run(arrays)), schedule
 
-    def _rest(self, cotangent: Leaves, of_blocks: Leaves) -> Leaves:
-        """The gradients that are complete only at the end, such as a tied embedding's."""
-        found = self.back.head_gradients, of_blocks, self.back.embedding(cotangent)
 
-        def total(path: str) -> Any:
-            terms = [each[path] for each in found if path in each] or [
-                jnp.zeros_like(self.run.shared[path])
-            ]
-            return terms[0] if len(terms) == 1 else sum(map(placement.widen, terms))
-
-        return {path: total(path) for path in self.run.shared if path not in self.early}
-
-    def _rehearse(self, known: Mapping[Any, Any]) -> Any:
-        """An update of the rest and of one layer, only to be traced."""
-        zero = jnp.int32(0)
-        layer, buffers = self.parts.take((self.stacks, self.parts.of_layers(self.state)[0]), zero)
-        gradients = floats(layer) | self.run.shared
-        return self.parts.update(gradients, with_entries(self.state, buffers), known, layer, zero)[
-            2
-        ]
-
-    def _measure(self, names: list[Any], known: Mapping[Any, Any]) -> dict[Any, jax.Array]:
-        buffers = self.parts.of_layers(self.state)[0]
-
-        def body(carry: Any, index: Any) -> Any:
-            layer, gradients, *carry = self._layer(self.stacks, index, *carry)
-            state = with_entries(self.state, self.parts.take(buffers, index))
-            found = self.parts.update(gradients, state, known, layer, index)[2]
-            return carry, {name: found[name] for name in names}
-
-        start = [self.back.last_cotangent, self._no_gradient()]
-        carry, by_layer = lax.scan(body, start, jnp.arange(self.stacked.depth), reverse=True)
-        head = {path: self.back.head_gradients[path] for path in self.early}
-        rest = self.parts.update(head | self._rest(*carry), self.state, known)[2]
-        both = {name: jnp.append(by_layer[name], rest.get(name, 0)) for name in names}
-        return {name: shards.measure(name[0], [(x, ())]) for name, x in both.items()}
-
-    def _update_layers(self, state: State, known: Mapping[Any, Any], cotangent: Leaves) -> Any:
-        def body(carry: Any, index: Any) -> Any:
-            stacks, buffers, _, *flow = carry
-            layer, gradients, *flow = self._layer(stacks, index, *flow)
-            sliced = with_entries(state, self.parts.take(buffers, index))
-            new, sliced, _ = self.parts.update(gradients, sliced, known, layer, index)
-            written, others = self.parts.of_layers(sliced)
-            stacks, buffers = self.parts.put((stacks, buffers), (layer | new, written), index)
-            return [stacks, buffers, others, *flow], None
-
-        start = [self.stacks, *self.parts.of_layers(state), cotangent, self._no_gradient()]
-        carry, _ = lax.scan(body, start, jnp.arange(self.stacked.depth), reverse=True)
-        return carry[0], with_entries(state, *carry[1:3]), self._rest(*carry[3:])
+def _boxed_like(state: PyTree, entries: PyTree) -> PyTree:
+    """`entries` in the variables in which an `nnx.Optimizer` keeps `state`."""
+    if not any(map(trees.is_variable, jax.tree.leaves(state, is_leaf=trees.is_variable))):
+        return entries
+    return jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(entries))

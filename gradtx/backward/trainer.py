@@ -1,112 +1,139 @@
-"""The public face of the layer-by-layer step."""
+"""The public face of the step that updates during the backward pass."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import copy
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 
+from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import COUNT
 from gradtx.arguments.glossary import documented
-from gradtx.backward.model import Model, Pass, Stacked
+from gradtx.backward.microbatches import Microbatches
+from gradtx.backward.outline import Outline, arrays_of, outlined
+from gradtx.backward.report import Report
 from gradtx.backward.step import Step
 from gradtx.core.pair import GradientTransformation, stage_of
-from gradtx.storage.store import State, entries_of, like
+from gradtx.selectors import Selector
 from gradtx.trees import PyTree
 
 
 class Trainer:
     """What `update_in_backward` returns."""
 
-    def __init__(self, tx: GradientTransformation, model: Model, layers: str, donate: bool) -> None:
-        self.tx, self.model, self.layers = tx, model, layers
-        take = functools.partial(_take, tx, model, layers)
-        self._step = jax.jit(take, donate_argnums=(0, 1) if donate else ())
+    def __init__(self, step: Step, donate: bool) -> None:
+        def run(own: PyTree, others: PyTree, outline: Outline) -> PyTree:
+            results, schedule = step.reordered(*outline([*own, *others]))
+            return *outlined(results), Report.of(schedule)
 
-    def init(self, params: PyTree) -> State:
-        """The optimizer's state, which is just `tx.init(params)`."""
-        Stacked(params, self.layers)
-        return self.tx.init(params)  # type: ignore[no-any-return]
+        self._step, self._donates = step, donate
+        self._compiled = jax.jit(run, static_argnums=2, donate_argnums=(0,) if donate else ())
+
+    def init(self, params: PyTree) -> PyTree:
+        """The optimizer's state, which is that of `tx.init` for the arrays of `params`."""
+        return self._step.tx.init(arrays_of(_numbers_as_arrays(params)))
 
     def step(
-        self, params: PyTree, state: State, batch: PyTree, key: Any = None, **keywords: Any
-    ) -> tuple[PyTree, State, jax.Array]:
-        """The next parameters and state, and the loss before the step. `keywords` go to `tx`."""
-        return self._step(params, state, batch, key, keywords)  # type: ignore[no-any-return]
+        self, params: PyTree, state: PyTree, *args: PyTree, **keywords: PyTree
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """The next parameters and state, and the loss's result. `keywords` go to `tx.update`."""
+        own, others, outline = _operands(params, state, args, keywords)
+        own = _unshared(own, others) if self._donates else own
+        arrays, results, _ = self._compiled(own, others, outline)
+        return tuple(results(arrays))
 
-    def loss(self, params: PyTree, batch: PyTree, key: Any = None) -> jax.Array:
-        """The model's loss as an ordinary function, to evaluate or to differentiate."""
-        return Pass(self.model, Stacked(params, self.layers), batch, key).loss()
+    def describe(self, params: PyTree, state: PyTree, *args: PyTree, **keywords: PyTree) -> Report:
+        """How `step` would update each parameter, and its peak memory.
+
+        It compiles `step` and runs nothing, so the arguments may be `jax.ShapeDtypeStruct`s.
+        """
+        lowered = self._compiled.lower(*_operands(params, state, args, keywords))
+        memory = lowered.compile().memory_analysis()
+        assert memory
+        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        report: Report = lowered.out_info[2]
+        peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh
+        return copy.replace(report, peak_bytes=peak)
 
 
-def _take(
-    tx: Any,
-    model: Model,
-    layers: str,
-    params: PyTree,
-    state: State,
-    batch: PyTree,
-    key: Any,
-    keywords: Any,
-) -> Any:
-    run = Pass(model, Stacked(params, layers), batch, key)
-    params, entries, loss = Step(
-        stage_of(tx), run, params, dict(entries_of(state)), keywords
-    ).take()
-    return params, like(state, entries), loss
+def _operands(
+    params: PyTree, state: PyTree, args: PyTree, keywords: PyTree
+) -> tuple[list[PyTree], list[PyTree], Outline]:
+    """The arrays that a step replaces, those that it only reads, and the outline of all."""
+    args = tuple(map(_numbers_as_arrays, args))
+    own = _numbers_as_arrays(params), _numbers_as_arrays(state)
+    arrays, outline = outlined((*own, args, _numbers_as_arrays(keywords)))
+    count = len(outlined(own)[0])
+    return arrays[:count], arrays[count:], outline
+
+
+def _numbers_as_arrays(tree: PyTree) -> PyTree:
+    """Beside functions or flags, as in an Equinox model, Python numbers are settings and stay."""
+    kinds = {type(x) for x in jax.tree.leaves(tree) if not hasattr(x, "dtype")}
+    if not kinds or not kinds <= {int, float, complex}:
+        return tree
+    return jax.tree.map(lambda x: jnp.asarray(x) if type(x) in kinds else x, tree)
+
+
+def _unshared(own: Sequence[PyTree], others: Sequence[PyTree]) -> list[PyTree]:
+    """An array can be donated only if it is passed once, so any repeat becomes a copy."""
+    seen, arrays = set(map(id, others)), []
+    for x in own:
+        arrays.append(x.copy() if id(x) in seen else x)
+        seen.add(id(x))
+    return arrays
 
 
 @documented
 def update_in_backward(
     tx: GradientTransformation,
-    embed: Callable[..., Any],
-    block: Callable[..., Any],
-    head: Callable[..., Any],
+    loss: Function,
     *,
-    layers: str = "layers",
+    has_aux: bool = False,
     microbatches: int = 1,
-    block_loss: bool = False,
+    split: Selector = None,
+    weight: Function | Literal["rows"] | None = None,
     donate: bool = True,
 ) -> Trainer:
-    """Trains a scanned model without the memory for its gradient: each layer is updated in turn.
+    """Trains without the memory for the whole gradient: each layer is updated as soon as it can be.
 
-    It returns a trainer with `init(params)`, `step(params, state, batch, key=None)` and
-    `loss(params, batch, key=None)`. A step gives what an ordinary step of `tx` gives, and the state
-    is the ordinary one. Stages that need the whole gradient, such as global clipping and the
-    guards, cost one more backward pass, which only measures. A stage that cannot be exact is
-    refused by name.
+    It returns a trainer. `trainer.step(params, state, *args)` is compiled, and gives the
+    parameters, the state and the loss that an ordinary step of `tx` gives. `trainer.describe` takes
+    the same arguments, and shows what has to be updated whole and why, and the step's peak memory.
+    A statistic of the whole gradient, as in global clipping, costs one more backward pass.
 
     Args:
-        tx: The optimizer. It gets the loss as `value=`, and a loss scale in it is applied.
-        embed: `embed(params, batch)` returns the first activations `x`, which may be any pytree.
-        block: `block(layer, x)` returns the next. It may also name `batch`, for masks and
-            positions; `index`, the layer's number; and `params`, for weights that layers share.
-        head: `head(params, x, batch)` returns the mean loss. Each of the three functions may also
-            name `key`, and then gets a PRNG key of its own, as for dropout.
-        layers: The path of the parameters that are stacked along axis 0, such as "params/blocks".
-            In the `params` that the functions get, it holds `None`.
-        microbatches: Splits the batch into this many equal parts, to save activation memory. The
-            loss is the mean of theirs, and each layer's gradient is summed in float32.
-        block_loss: Says that `block` returns `(x, loss)`, as a mixture of experts does. These are
-            added to the head's loss.
+        tx: Any optimizer. It gets the loss as `value=`, and a loss scale in it is applied.
+        loss: `loss(params, *args)`, as `jax.value_and_grad` takes it.
+        has_aux: Says that it returns `(loss, aux)`. The step then returns that pair too.
+        microbatches: Takes the batch in this many parts, to save activation memory. The loss has to
+            be a mean over the rows. Each part gets PRNG keys of its own. In `aux`, a statistic of
+            the batch has one entry for each part, along a new first axis.
+        split: For micro-batches: what to split by rows. 0 is all of `args[0]`, and "0/tokens" is a
+            path inside it. A list of these works too.
+        weight: For micro-batches: "rows" if the loss is a plain mean. For a masked mean, a function
+            that is called with one part's `args`, and returns the number that the loss divides by.
         donate: Updates `params` and `state` in place, so that the old arrays can no longer be
             used. False keeps them, and doubles their memory.
 
     Examples:
-        >>> trainer = gradtx.update_in_backward(
-        ...     gradtx.sgd(0.25),
-        ...     embed=lambda params, batch: batch,
-        ...     block=lambda layer, x: layer * x,
-        ...     head=lambda params, x, batch: x.mean(),
-        ... )
+        >>> def loss(params, x):
+        ...     return jax.lax.scan(lambda x, w: (w * x, None), x, params["layers"])[0].mean()
+        >>> trainer = gradtx.update_in_backward(gradtx.sgd(0.25), loss)
         >>> params = {"layers": jnp.array([2.0, 4.0])}
-        >>> params, state, loss = trainer.step(params, trainer.init(params), jnp.ones(3))
-        >>> params["layers"].tolist(), float(loss)
+        >>> params, state, value = trainer.step(params, trainer.init(params), jnp.ones(3))
+        >>> params["layers"].tolist(), float(value)
         ([1.0, 3.5], 8.0)
     """
-    if not hasattr(stage := stage_of(tx), "call"):
-        raise TypeError(f"{stage} is not gradtx's, so it cannot update one layer at a time.")
-    if "value_fn" in stage.keywords:
-        raise ValueError(f"{tx} evaluates the loss again, so it cannot update layer by layer.")
-    model = Model(embed, block, head, block_loss, COUNT.check("microbatches", microbatches))
-    return Trainer(tx, model, layers, donate)
+    stage_of(tx)
+    parts = None
+    if (count := COUNT.check("microbatches", microbatches)) > 1:
+        if split is None or not (weight == "rows" or callable(weight)):
+            raise ValueError(
+                "With microbatches, say what is split by rows, as in split=0 for the first "
+                'argument after the parameters. Also say how a part is weighed: weight="rows" for '
+                'a plain mean, or weight=lambda batch: batch["mask"].sum() for a masked one.'
+            )
+        parts = Microbatches(count, split, weight)
+    return Trainer(Step(tx, loss, has_aux, parts), donate)

@@ -1,25 +1,21 @@
 """D-Adaptation: a rule with statistics of the whole tree, and scalars that follow from them."""
 
-from typing import Any
+import math
 
 import jax.numpy as jnp
 from jax import Array
 
 import gradtx
-
-
-def _root(v: Array) -> Array:
-    """√v, with a finite derivative at 0."""
-    return jnp.where(v.real > 0, jnp.sqrt(jnp.where(v.real > 0, v.real, 1)), 0)
+from gradtx.extend import Decay, Leaves, NonNegative, Number, checked, quotient, root, square
 
 
 @gradtx.piece
 def dadapt_adamw(
-    learning_rate: gradtx.ScalarOrSchedule = 1.0,
+    learning_rate: NonNegative = 1.0,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     estim_lr0: float = 1e-6,
-    weight_decay: gradtx.ScalarOrSchedule = 0.0,
+    weight_decay: NonNegative = 0.0,
 ) -> gradtx.GradientTransformation:
     """D-Adapted AdamW (Defazio and Mishchenko, 2023): AdamW that finds its own learning rate.
 
@@ -40,38 +36,38 @@ def dadapt_adamw(
         >>> round(float(gradtx.minimize(lambda x: (x - 3) ** 2, 0.0, tx, steps=300).params), 1)
         3.0
     """
-    b1, b2 = betas
-    b3 = b2**0.5
-    if not (0 <= b1 < 1 and 0 <= b2 < 1):
-        raise ValueError(f"betas must be two numbers in [0, 1), but got {betas}.")
+    b1, b2 = (float(checked("betas", Decay, beta)) for beta in betas)
+    b3 = math.sqrt(b2)
 
-    def corrected(step: Array) -> Any:
+    def corrected(step: Array) -> Array:
         t = step.astype(float) + 1
         return jnp.sqrt(-jnp.expm1(t * jnp.log1p(b2 - 1))) / (1 - b1**t)
 
-    def next_sum(g: Array, s: Array, rate: Array) -> Any:
+    def next_sum(g: Array, s: Array, rate: Array) -> Array:
         return b3 * s + (1 - b3) * rate * g
 
-    def gain(g: Array, m: Array, v: Array, s: Array) -> Any:
-        return (g.conj() * s).real / (_root(v) + eps)
+    def gain(g: Array, m: Array, v: Array, s: Array) -> Array:
+        return (g.conj() * s).real / (root(v) + eps)
 
     def length(
-        g: Array, m: Array, v: Array, s: Array, distance: Array, share: Any, bias: Any
-    ) -> Any:
+        g: Array, m: Array, v: Array, s: Array, distance: Array, share: Number, bias: Number
+    ) -> Array:
         return jnp.abs(next_sum(g, s, distance * share * bias))
 
     def prepare(
-        distance: Array, progress: Array, gain: Array, length: Array, share: Any, bias: Any
-    ) -> Any:
+        distance: Array, progress: Array, gain: Array, length: Array, share: Number, bias: Number
+    ) -> tuple[Leaves, Array, Array]:
         rate = distance * share * bias
         progress = b3 * progress + (1 - b3) * rate * gain
-        bound = progress / ((1 - b3) * jnp.where(length == 0, 1, length))
+        bound = quotient(progress, (1 - b3) * length)
         return {"rate": rate}, jnp.maximum(distance, bound), progress
 
-    def rule(g: Array, m: Array, v: Array, s: Array, param: Array, rate: Array, decay: Any) -> Any:
+    def rule(
+        g: Array, m: Array, v: Array, s: Array, param: Array, rate: Array, decay: Number
+    ) -> tuple[Array, ...]:
         m = b1 * m + (1 - b1) * rate * g
-        v = b2 * v + (1 - b2) * (g.conj() * g).real
-        return -m / (_root(v) + eps) - rate * decay * param, m, v, next_sum(g, s, rate)
+        v = b2 * v + (1 - b2) * square(g)
+        return -m / (root(v) + eps) - rate * decay * param, m, v, next_sum(g, s, rate)
 
     buffers = {
         "scaled_momentum": gradtx.Buffer(holds="gradients"),

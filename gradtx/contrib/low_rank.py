@@ -1,12 +1,11 @@
 """GaLore: project, run Adam, project back."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import gradtx
+from gradtx.extend import Count, NonNegative, Selector
 
 
 def _is_tall(x: Array) -> bool:
@@ -22,19 +21,19 @@ def _restore(y: Array, basis: Array, g: Array) -> Array:
     return basis @ y if _is_tall(g) else y @ basis.mT.conj()
 
 
-def _groups(params: Any) -> Any:
+def _groups(params: gradtx.Params) -> gradtx.Params:
     return jax.tree.map(lambda x: "low_rank" if jnp.ndim(x) == 2 else "full", params)
 
 
 @gradtx.piece
 def galore(
-    learning_rate: gradtx.ScalarOrSchedule,
-    rank: int = 128,
-    update_proj_gap: int = 200,
+    learning_rate: NonNegative,
+    rank: Count = 128,
+    update_proj_gap: Count = 200,
     scale: float = 1.0,
     base_optimizer: gradtx.GradientTransformation | None = None,
-    weight_decay: gradtx.ScalarOrSchedule = 0.0,
-    mask: Any = None,
+    weight_decay: NonNegative = 0.0,
+    mask: Selector = None,
 ) -> gradtx.GradientTransformation:
     """GaLore (Zhao et al., 2024): saves memory by keeping Adam's moments in a low-rank subspace.
 
@@ -54,8 +53,6 @@ def galore(
         >>> state["low_rank/m/momentum"]["w"].shape
         (4, 50)
     """
-    if rank < 1 or update_proj_gap < 1:
-        raise ValueError(f"rank and update_proj_gap must be 1 or more: {rank}, {update_proj_gap}.")
 
     def first(param: Array) -> Array:
         return jnp.zeros((max(param.shape), min(rank, *param.shape)), param.dtype)

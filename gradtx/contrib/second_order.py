@@ -1,18 +1,24 @@
 """Sophia: a tree that arrives through `update`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import gradtx
+from gradtx.extend import Decay, NonNegative, Number, Selector
 
 
 def _clipped_newton(
-    m: Array, h: Array, estimate: Any, is_new: Any, b2: Any, gamma: Any, eps: Any
-) -> Any:
+    m: Array,
+    h: Array,
+    estimate: Array | None,
+    is_new: Array,
+    b2: Number,
+    gamma: Number,
+    eps: Number,
+) -> tuple[Array, Array]:
     if estimate is not None:
         h = jnp.where(is_new, b2 * h + (1 - b2) * estimate, h)
     # Clipped before the division, so that a tiny denominator cannot overflow.
@@ -22,13 +28,13 @@ def _clipped_newton(
 
 @gradtx.piece
 def sophia(
-    learning_rate: gradtx.ScalarOrSchedule,
-    b1: gradtx.ScalarOrSchedule = 0.965,
-    b2: gradtx.ScalarOrSchedule = 0.99,
-    eps: gradtx.ScalarOrSchedule = 1e-12,
-    weight_decay: gradtx.ScalarOrSchedule = 0.1,
-    weight_decay_mask: Any = None,
-    gamma: gradtx.ScalarOrSchedule = 0.01,
+    learning_rate: NonNegative,
+    b1: Decay = 0.965,
+    b2: Decay = 0.99,
+    eps: NonNegative = 1e-12,
+    weight_decay: NonNegative = 0.1,
+    weight_decay_mask: Selector = None,
+    gamma: NonNegative = 0.01,
 ) -> gradtx.GradientTransformation:
     """Sophia (Liu et al., 2024): divides the momentum by the curvature, and clips the result.
 
@@ -69,7 +75,9 @@ def sophia(
     )
 
 
-def hutchinson(loss: Callable[[Any], Any], params: Any, key: Array) -> Any:
+def hutchinson(
+    loss: Callable[[gradtx.Params], Array], params: gradtx.Params, key: Array
+) -> gradtx.Params:
     """An unbiased estimate of the Hessian's diagonal, for `sophia`: z · (H z), for random signs z.
 
     It costs about two gradients.

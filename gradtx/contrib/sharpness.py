@@ -1,27 +1,26 @@
 """Sharpness-aware minimization: a wrapper that decides what its child gets."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import gradtx
+from gradtx.extend import Leaves, NonNegative, Number, quotient
 
 
-def _uphill(g: Array, param: Array, size: Array, rho: Any) -> Any:
-    return param + rho * (g / jnp.where(size == 0, 1, size))
+def _uphill(g: Array, param: Array, size: Array, rho: Number) -> Array:
+    return param + rho * quotient(g, size)
 
 
 class _Sharpness(gradtx.Wrapper):
-    def update(self, updates: dict[str, Array], runner: gradtx.Runner) -> Any:
+    def update(self, updates: Leaves, runner: gradtx.Runner) -> Leaves:
         loss = runner.keyword("value_fn")
         gradients = jax.grad(lambda moved: loss(runner.tree(moved)))(runner.run(0, updates))
         return runner.run(1, jax.tree.map(jnp.conj, gradients))
 
 
 @gradtx.piece
-def sam(tx: gradtx.GradientTransformation, rho: gradtx.ScalarOrSchedule = 0.05) -> gradtx.Wrapper:
+def sam(tx: gradtx.GradientTransformation, rho: NonNegative = 0.05) -> gradtx.Wrapper:
     """SAM (Foret et al., 2021): seeks flat minima, with the gradient from a point a little uphill.
 
         g = ∇loss(p + rho · g / ‖g‖)

@@ -1,22 +1,22 @@
 """Putting transformations together: in series, side by side, on some leaves, under a name."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from gradtx.arguments.calls import bracket
 from gradtx.core.declarations import Buffer
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.plan import Plan, Value, one_tree, with_branches
+from gradtx.core.plan import Plan, Register, Value, one_tree, with_branches
 from gradtx.core.rules import limited
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.selectors import Selector
+from gradtx.storage import keys
 
 
 class Chain(Stage):
     def renamed(self, name: str, buffer: Buffer | None) -> str:
         # After the learning rate a momentum sums steps, which must never be read as gradients.
         is_late = buffer and buffer.holds == "gradients" and Trait.STEPS in self.traits
-        return f"{name}_of_steps" if is_late and not name.endswith("_of_steps") else name
+        return keys.of_steps(name) if is_late else name
 
     def _links(self) -> Iterator[Stage]:
         for child in self.children:
@@ -66,23 +66,28 @@ class Fork(Stage):
         if not branches:
             raise ValueError("Name at least one branch, as in fork(m=momentum(0.9)).")
         stages = map(stage_of, branches.values())
-        super().__init__(*stages, prefixes=[f"{name}/" for name in branches])
+        super().__init__(*stages, folders=list(branches))
         self.branches, self.splits = list(branches), splits
         _refuse_gates(self, "in a branch of a fork")
 
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
-        record: dict[str, Any] = dict.fromkeys(self.branches, value)
-        if not self.splits:
-            record = dict(with_branches(value, self.branches, self))
+        if self.splits and isinstance(value, dict):  # each branch gets the whole record
+            inputs = limited(plan, value, scope) if Trait.SQUARES in self.traits else value
+            return {name: self._branch(plan, name, inputs, scope) for name in self.branches}
+        if self.splits:
+            record = dict.fromkeys(self.branches, one_tree(value, self))
+        else:
+            record = with_branches(value, self.branches, self)
         if Trait.SQUARES in self.traits:
             # For every branch: were only the second moment limited, Adam's ratio would explode.
             pairs = zip(self.branches, self.children, strict=True)
             bare = [name for name, child in pairs if self.splits and not child.names]
             record = limited(plan, record, scope, apart=bare)
-        for index, name in enumerate(self.branches):
-            result = scope.child(index).plan(plan, record[name])
-            record[name] = one_tree(result, f"The end of branch {name!r}")
-        return record
+        return record | {n: self._branch(plan, n, record[n], scope) for n in self.branches}
+
+    def _branch(self, plan: Plan, name: str, value: Value, scope: Scope) -> Register:
+        result = scope.child(self.branches.index(name)).plan(plan, value)
+        return one_tree(result, f"The end of branch {name!r}")
 
 
 @piece
@@ -138,13 +143,13 @@ class Masked(Stage):
         super().__init__(inner)
         self.mask = mask
 
-    def enter(self, index: int, scope: Scope) -> Scope:
+    def enter(self, index: int, own: Scope, scope: Scope) -> Scope:
         return scope.only(scope.tree.once(self, lambda: scope.tree.select(self.mask)))
 
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
         chosen = scope.child(0)
-        result = one_tree(chosen.plan(plan, one_tree(value, self)), self)
-        return plan.add("merge", chosen, (result, value))  # type: ignore[no-any-return]
+        result = one_tree(chosen.plan(plan, value := one_tree(value, self)), self)
+        return plan.add("merge", chosen, (result, value))
 
 
 @piece
@@ -168,11 +173,6 @@ def masked(inner: GradientTransformation, mask: Selector) -> Stage:
     return Masked(stage, mask)
 
 
-def on(mask: Selector | None, tx: GradientTransformation) -> GradientTransformation:
-    """`tx` on the leaves that an optional mask selects."""
-    return tx if mask is None or mask is True else masked(tx, mask)
-
-
 @piece
 def named(name: str, tx: GradientTransformation) -> Stage:
     """Gives the state entries of a transformation a prefix, to tell two of one kind apart.
@@ -184,7 +184,7 @@ def named(name: str, tx: GradientTransformation) -> Stage:
         >>> sorted(gradtx.named("slow", gradtx.trace(0.99)).init(jnp.ones(3)))
         ['master', 'slow/trace', 'step']
     """
-    return Stage(stage_of(tx), prefixes=[f"{name}/"])
+    return Stage(stage_of(tx), folders=[name])
 
 
 @piece

@@ -1,122 +1,104 @@
 """What a stage can read and write during one update."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from gradtx import trees
 from gradtx.arguments.checks import MAX_STEP
+from gradtx.core.gate import Gate
 from gradtx.core.stage import Scope
 from gradtx.numerics import placement, shards
-from gradtx.storage.leaves import hold, zero_unless
+from gradtx.storage.leaves import hold
 from gradtx.storage.store import Store
 from gradtx.storage.weights import Weights
 from gradtx.trees import Leaves, PyTree
 
 
-def next_step(step: jax.Array) -> jax.Array:
+def next_step(step: Array) -> Array:
+    """`step + 1`, which stops at the largest int32 and never wraps around."""
     return jnp.minimum(step, MAX_STEP - 1) + 1
 
 
-def at_step(hyperparameter: Any, step: Any, dtype: Any) -> Any:
+def at_step(hyperparameter: object, step: Array | None, dtype: DTypeLike) -> Any:
     """A hyperparameter's value. A Python number stays one, and so stays double."""
     value = hyperparameter(step) if callable(hyperparameter) else hyperparameter
-    return value if isinstance(value, int | float) else jnp.asarray(value, dtype)
+    return value if isinstance(value, int | float | str | None) else jnp.asarray(value, dtype)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Context:
     scope: Scope
     state: Store
     weights: Weights
-    keywords: Mapping[str, Any]
-    go: Any = None  # whether the gates around the stage let the step happen; None for no gate
-    live: dict[str, Any] = dataclasses.field(default_factory=dict)  # of parameters that may rest
-    salt: Any = 0  # tells apart the calls of one step, for stochastic rounding
+    keywords: Mapping[str, PyTree]
+    gate: Gate
+    salt: Array | int = 0  # tells apart the calls of one step, for stochastic rounding
 
-    def at(self, scope: Scope, **changes: Any) -> Self:
-        return dataclasses.replace(self, scope=scope, **changes)
+    def at(self, scope: Scope, gate: Gate | None = None) -> Context:
+        return copy.replace(self, scope=scope, gate=self.gate if gate is None else gate)
 
     @property
-    def step(self) -> jax.Array:
+    def step(self) -> Array:
         """The number of steps taken so far."""
         return self.state.load(self.scope.clock)  # type: ignore[no-any-return]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         """That of real scalars: float32, or float64 if a parameter is."""
         return self.scope.dtype
 
-    def value(self, hyperparameter: Any) -> Any:
+    def value(self, hyperparameter: object) -> Any:
         """A number, a traced value or a schedule, at this step."""
-        step = self.step if callable(hyperparameter) else None
-        return at_step(hyperparameter, step, self.scope.dtype)
+        return at_step(hyperparameter, self.step if callable(hyperparameter) else None, self.dtype)
 
-    def keyword(self, name: str, default: Any = ...) -> Any:
+    def keyword(self, name: str, default: object = ...) -> PyTree:
         """What the caller gave to `update` as `name=`."""
         if name not in self.keywords and default is ...:
             raise ValueError(f"{self.scope.stage} needs {name}. Call tx.update(..., {name}=...).")
         return self.keywords.get(name, default)
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> PyTree:
         """One of the stage's scalars."""
         return jax.tree.map(placement.whole, self.state.load(self.scope.scalar_key(name)))
 
-    def store(self, name: str, value: Any) -> None:
+    def store(self, name: str, value: PyTree) -> None:
         """Sets one of the stage's scalars, unless a gate around it holds the step back."""
-        self.state.save(self.scope.scalar_key(name), hold(self.go, value, self.load(name)))
+        kept = hold(self.gate.is_open, value, self.load(name))
+        self.state.save(self.scope.scalar_key(name), kept)
 
-    def params(self, names: Any = None) -> Leaves:
+    def params(self, names: Collection[str] | None = None) -> Leaves:
         """The parameters in full precision, for the stage's leaves or for those in `names`."""
         if self.weights.params is None:
             who = self.scope.stage
             raise ValueError(f"{who} needs the parameters. Call tx.update(grads, state, params).")
-        leaves = self.scope.leaves
-        return {
-            name: leaves[name].gather(self.weights)
-            for name in leaves
-            if names is None or name in names
-        }
+        leaves = self.scope.leaves.items()
+        return {n: leaf.gather(self.weights) for n, leaf in leaves if names is None or n in names}
 
     def tree(self, values: Leaves) -> PyTree:
         """The user's parameter tree, with `values` in place of the stage's leaves."""
         tree, leaves = self.scope.tree, self.scope.leaves
-        by_path = {p: x for name in values for p, x in leaves[name].scatter(values[name]).items()}
+        by_path = {**leaves[name].scatter(x) for name, x in values.items()}
         typed = {path: placement.conform(x, tree.leaves[path]) for path, x in by_path.items()}
         return trees.replace(tree.value, typed)
 
-    def liveness(self, name: str) -> Any:
-        """Whether a leaf trains in this call; for a pack, whether each member does. None is yes."""
-        leaf = self.scope.leaves[name]
-        if leaf.packing is None:
-            return self.live.get(name)
-        if self.live.keys().isdisjoint(leaf.members):
-            return None
-        return jnp.stack([self.live.get(path, True) for path in leaf.members])
-
-    def measure(self, kind: str, terms: Leaves, path: str | None = None) -> jax.Array:
-        """The "norm", "rms" or "sum" of a tree, or of its one leaf at `path`."""
+    def measure(self, kind: shards.Measure, terms: Leaves, path: str | None = None) -> Array:
+        """The "norm", "rms", "sum" or "max" of a tree, or of its one leaf at `path`."""
         leaves = self.scope.leaves
-        self.scope.replace(leaves={name: leaves[name] for name in terms}).refuse_parts(False)
-
-        def counted(name: str) -> Any:
-            live = self.liveness(name)
-            return zero_unless(None if live is None else leaves[name].by_element(live), terms[name])
-
-        additive = "sum" if kind == "sum" else "norm"
-        total = shards.measure(additive, [(counted(name), leaves[name].shards) for name in terms])
-        if self.scope.complete and (path is None or leaves[path].first_layer is not None):
-            total = self.scope.complete(additive, path, total)
+        for name in terms:
+            leaves[name].refuse_shard(self.scope.stage, needs_whole=False)
+        counted = [(self.gate.zeroed(leaves[n], x), leaves[n].shards) for n, x in terms.items()]
         if kind != "rms":
-            return total
+            return shards.measure(kind, counted)
         size = sum(
-            jnp.size(self.scope.tree.leaves[member])
-            * math.prod(map(jax.lax.axis_size, leaf.shards))
+            math.prod([*leaf.shape, *map(jax.lax.axis_size, leaf.shards)])
             for leaf in ([leaves[path]] if path else leaves.values())
-            for member in leaf.members
         )
-        return total / math.sqrt(max(size, 1))
+        return shards.measure("norm", counted) / math.sqrt(max(size, 1))

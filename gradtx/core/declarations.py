@@ -1,15 +1,20 @@
 """The words in which a piece says what it keeps, and what it needs to be handed."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal
 
-from gradtx.arguments.checks import Finite, NonNegative, checked
+from jax.typing import ArrayLike
+
+from gradtx.arguments.calls import Function
+from gradtx.arguments.checks import Finite, NonNegative, ScalarOrSchedule, checked
+from gradtx.numerics.shards import Measure
 from gradtx.selectors import Tree
 from gradtx.storage.codecs import FORMATS
+from gradtx.storage.keys import Purpose
 
 
-def _one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
+def _one_of(name: str, value: object, choices: Iterable[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
 
@@ -59,9 +64,11 @@ class Scalar:
     Args:
         initial: An int for an int32 count, a float, or a dict of them.
         shared: Keeps one for all parameters. A `Wrapper`'s scalars are always shared.
-        report: Says that it is only there to be logged, so that losing it loses nothing.
+        report: Says that it is only there to be logged: `metrics` shows it, and `carry_over` may
+            drop it.
         evaluate: Makes it the weight w of the buffer of the same name, for `eval_params`, which
             returns p + w · (buffer - p). Where several cover a parameter, the highest number wins.
+        metric: Has `metrics` show it, although the piece needs it too.
 
     Examples:
         >>> tx = gradtx.leafwise(
@@ -77,6 +84,11 @@ class Scalar:
     shared: bool = False
     report: bool = False
     evaluate: int | None = None
+    metric: bool = False
+
+    @property
+    def purpose(self) -> Purpose:
+        return "report" if self.report else "metric" if self.metric else "private"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +97,9 @@ class Hyperparameter:
 
     Args:
         value: A number, a traced value or a schedule.
-        role: A "learning_rate" shows in `metrics`. A "weight_decay" must come before the learning
-            rate. A "multiplier" makes a step wherever it is negative. `describe` lists the last
-            two.
+        role: A "learning_rate" shows in `metrics`, and makes the result a step. A "weight_decay"
+            must come before the learning rate. A "multiplier" makes a step wherever it is
+            negative. `describe` lists the last two.
 
     Examples:
         >>> shrink = gradtx.Hyperparameter(0.1, "weight_decay")
@@ -96,7 +108,7 @@ class Hyperparameter:
         0.1
     """
 
-    value: Any
+    value: ScalarOrSchedule
     role: Literal["learning_rate", "weight_decay", "multiplier"]
 
     def __post_init__(self) -> None:
@@ -109,10 +121,11 @@ class Statistic:
     """Hands a rule a number that is measured first. It stays exact for shards and packs.
 
     Args:
-        kind: "norm", "rms" or "sum".
+        kind: "norm", "rms", "sum", or "max" for the largest magnitude.
         of: What to measure: by default the rule's first input; a branch's name; "param"; or a
             function that is called as the rule is, and may also name its shared scalars.
-        over: "leaf" measures each parameter alone, and "tree" all of them together.
+        over: "tree" measures all parameters together, and "leaf" each one alone. "layer" measures
+            each slice along axis 0, for a stack of layers; the result broadcasts against the leaf.
 
     Examples:
         >>> tx = gradtx.leafwise(lambda g, size: g / size, size=gradtx.Statistic("norm"))
@@ -120,13 +133,13 @@ class Statistic:
         [Array(0., dtype=float32), Array(-1., dtype=float32)]
     """
 
-    kind: Literal["norm", "rms", "sum"]
-    of: str | Callable[..., Any] | None = None
-    over: Literal["leaf", "tree"] = "tree"
+    kind: Measure
+    of: str | Function | None = None
+    over: Literal["tree", "leaf", "layer"] = "tree"
 
     def __post_init__(self) -> None:
-        _one_of("kind", self.kind, ["norm", "rms", "sum"])
-        _one_of("over", self.over, ["leaf", "tree"])
+        _one_of("kind", self.kind, ["norm", "rms", "sum", "max"])
+        _one_of("over", self.over, ["tree", "leaf", "layer"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +158,7 @@ class Keyword:
     """
 
     name: str
-    default: Any = ...
+    default: object = ...
     per_leaf: bool = False
 
 
@@ -162,7 +175,7 @@ class RandomKey:
         >>> tx = gradtx.leafwise(jitter, key=gradtx.RandomKey(0))
     """
 
-    seed: Any = 0
+    seed: ArrayLike = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,8 +212,4 @@ class PerLeaf:
     """Hands a rule a fact about each parameter that is known before any step, as its axes are."""
 
     def choose(self, tree: Tree, paths: Iterable[str]) -> Mapping[str, Hashable]:
-        raise NotImplementedError
-
-    def keeps_layers_apart(self, chosen: Any, rank: int) -> bool:
-        """Whether a rule with this fact treats each slice along axis 0 alone."""
         raise NotImplementedError

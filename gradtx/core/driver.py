@@ -1,20 +1,21 @@
 """Runs a composition on the user's trees."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx import trees
-from gradtx.core.context import next_step
+from gradtx.core.context import Context, next_step
+from gradtx.core.execution import execute
+from gradtx.core.gate import Gate
 from gradtx.core.initial import initial_state
 from gradtx.core.rules import Rule
-from gradtx.core.runner import Runner
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
+from gradtx.storage.keys import MASTER, STEP
 from gradtx.storage.leaves import Leaf, hold, zero_unless
 from gradtx.storage.store import State, Store
 from gradtx.storage.weights import Weights, initial_masters, is_low_precision
@@ -37,27 +38,25 @@ def root_scope(stage: Stage, tree: Tree, store: Store | None = None) -> Scope:
     dtype, keys = max(reals, key=lambda each: each.itemsize), {name: name for name in stage.names}
     scope = Scope(stage, tree, dict(leaves), dtype, store, keys, keeps_params=True)
     for each in scope.walk():
-        for path, changes in each.stage.mark(each, leaves).items():
-            if changes is None:
-                leaves.pop(path, None)
-            elif path in leaves:
-                leaves[path] = dataclasses.replace(leaves[path], **changes)
+        if marked := each.stage.mark(each, leaves):
+            leaves = {path: leaf for path, x in leaves.items() if (leaf := marked.get(path, x))}
     return scope.replace(leaves=leaves)
 
 
-def _steps(scope: Scope, runner: Runner | None) -> Leaves:
-    """The parameters whose update is a step: True, or a traced bool. With no runner, may be one."""
-    found: Leaves = {}
+def _steps(scope: Scope, ctx: Context | None) -> dict[str, Array | bool]:
+    """The parameters whose update is a step: True, or a traced bool. With no `ctx`, may be one."""
+    found: dict[str, Array | bool] = {}
     for each in scope.walk():
         stage = each.stage
         if not stage.own_traits & (Trait.STEPS | Trait.MAY_STEP):
             continue
-        if runner and stage.children:  # it spoke for children that it had not built yet
+        # A wrapper only predicts whether its children step. By now they have said so themselves.
+        if ctx and stage.children:
             continue
-        verdict: Any = True
-        if runner and isinstance(stage, Rule) and Trait.STEPS not in stage.own_traits:
+        verdict: Array | bool = True
+        if ctx and isinstance(stage, Rule) and Trait.STEPS not in stage.own_traits:
             for name in stage.with_role("multiplier")[:1]:
-                verdict = jnp.asarray(runner.at(each).value(stage.hyperparameters[name])) < 0
+                verdict = jnp.asarray(ctx.at(each).value(stage.hyperparameters[name])) < 0
         for path in each.leaves:
             known = found.get(path, verdict)
             is_certain = known is True or verdict is True
@@ -66,26 +65,26 @@ def _steps(scope: Scope, runner: Runner | None) -> Leaves:
 
 
 def init(stage: Stage, params: PyTree) -> State:
-    def concrete(leaf: Any) -> Any:
+    def concrete(leaf: object) -> object:
         return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
     tree = Tree(trees.arrays_only(jax.tree.map(concrete, params)))
     scope = root_scope(stage, tree)
     values = {path: placement.as_array(tree.leaves[path]) for path in scope.leaves}
     stepped = {path: scope.leaves[path] for path in _steps(scope, None)}
-    state = {"step": jnp.zeros((), jnp.int32)} | initial_masters(tree, values, stepped)
+    state = {STEP: jnp.zeros((), jnp.int32)} | initial_masters(tree, values, stepped)
     state |= initial_state(scope.replace(keeps_params=False), values)
     return placement.beside(dict(sorted(state.items())), next(iter(values.values()), None))  # type: ignore[no-any-return]
 
 
-def stand_in(stage: Stage, state: Any, params: PyTree) -> State:
+def stand_in(stage: Stage, state: object, params: PyTree) -> State:
     """The state for a call that brings none, which is right only if the stage remembers nothing."""
     stages = list(stage.descendants())
     reports = sum(x.report and not callable(x.initial) for s in stages for x in s.scalars.values())
     rules = [each for each in stages if isinstance(each, Rule)]
     is_scheduled = any(callable(x) for rule in rules for x in rule.hyperparameters.values())
     is_stateless = not jax.tree.leaves(state) and len(stage.names) == reports and not is_scheduled
-    if is_stateless and (fresh := init(stage, params))["master"] is None:
+    if is_stateless and (fresh := init(stage, params))[MASTER] is None:
         return fresh
     raise TypeError(
         f"state must be the dict that tx.init returned, but got a {type(state).__name__} "
@@ -94,43 +93,51 @@ def stand_in(stage: Stage, state: Any, params: PyTree) -> State:
     )
 
 
-def update(
+def advance(
     stage: Stage,
-    grads: PyTree,
-    state: State,
-    params: PyTree,
-    keywords: Mapping[str, Any],
-    root: Callable[[Stage, Tree, Store], Scope] = root_scope,
-) -> tuple[PyTree, State]:
-    """One update. A `root` of the caller's own may cover a part of the parameters only."""
-    given, store = trees.flatten(grads), Store(state)
-    tree = Tree(params) if params is not None else _params_from(stage, grads, given, state)
+    tree: Tree,
+    given: Leaves,
+    store: Store,
+    has_params: bool,
+    keywords: Mapping[str, object],
+    gate: Gate,
+    salt: Array | int = 0,
+) -> tuple[Leaves, Context]:
+    """The updates in full precision, and the root's context with the gate that the stages left."""
     trees.match(tree.leaves, given, "gradient")
-    scope = root(stage, tree, store)
-    weights = Weights(None if params is None else tree.leaves, store)
-    runner = Runner(scope, store, weights, keywords)
-
+    scope = root_scope(stage, tree, store)
+    starts = {path: leaf.start for path, leaf in scope.leaves.items() if leaf.start}
+    has_begun = {start: store.load(STEP) >= start for start in sorted({*starts.values()})}
+    gate = gate.only_where({path: has_begun[start] for path, start in starts.items()})
+    weights = Weights(tree.leaves if has_params else None, store)
+    ctx = Context(scope, store, weights, keywords, gate, salt)
     gradients = {
-        path: _as_gradient(given[path], leaf)
+        path: gate.zeroed(leaf, _as_gradient(given[path], leaf))
         for path, leaf in scope.leaves.items()
         if trees.has_gradient(given.get(path))
     }
     for each in scope.walk():
-        each.stage.verify(state, each)
-        gradients |= each.stage.receive(gradients, runner.at(each))
-    is_step = _steps(scope, runner)
+        each.stage.verify(store.state, each)
+        gradients |= each.stage.receive(gradients, ctx.at(each))
+    deltas, gate = execute(gradients, ctx.at(scope.replace(keeps_params=False)))
+    return {p: zero_unless(gate.trains.get(p), x) for p, x in deltas.items()}, ctx.at(scope, gate)
 
-    runner.scope = scope.replace(keeps_params=False)
-    deltas = runner.execute(gradients)
-    deltas = {path: zero_unless(runner.live.get(path), x) for path, x in deltas.items()}
-    updates = weights.rounded(deltas, scope.leaves, is_step, runner.step)
-    store.save("step", hold(runner.taken, next_step(runner.step), runner.step))
 
-    def final(path: str) -> Any:
-        like = tree.leaves.get(path)
+def update(
+    stage: Stage, grads: PyTree, state: State, params: PyTree, keywords: Mapping[str, object]
+) -> tuple[PyTree, State]:
+    given, store = trees.flatten(grads), Store(state)
+    tree = Tree(params) if params is not None else _params_from(stage, grads, given, state)
+    deltas, ctx = advance(stage, tree, given, store, params is not None, keywords, Gate())
+    is_step = _steps(ctx.scope, ctx)
+    updates = ctx.weights.rounded(deltas, ctx.scope.leaves, is_step, ctx.step)
+    store.save(STEP, hold(ctx.gate.is_open, next_step(ctx.step), ctx.step))
+
+    def final(path: str) -> PyTree:
+        like: PyTree = tree.leaves.get(path)
         if path not in updates:
             return _no_update(given.get(path), like)
-        # With no parameters in sight, a step for which there is no master copy is for a wide one.
+        # Without `params`, a leaf that has no master copy must be float32 or wider.
         like = placement.widen(like) if params is None and path in is_step else like
         return placement.conform(updates[path], like)
 
@@ -156,13 +163,13 @@ def _params_from(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tr
     return Tree(trees.replace(mirrors[0], gaps | present))
 
 
-def _as_gradient(x: Any, leaf: Leaf) -> Any:
+def _as_gradient(x: Array, leaf: Leaf) -> Array:
     """A low-precision gradient stays so until a rule reads it, or XLA would store a wide copy."""
     x = placement.on_device(x)
     return x if is_low_precision(x) and trees.is_trainable(x) else placement.cast(x, leaf.dtype)
 
 
-def _no_update(grad: Any, param: Any) -> Any:
+def _no_update(grad: Array | None, param: Array | None) -> Array | None:
     """What a leaf that is left alone gets: zeros, if the caller can add them."""
     if (
         grad is None

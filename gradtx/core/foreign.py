@@ -1,21 +1,23 @@
 """Any other `(init, update)` pair, such as Optax's, as a stage."""
 
-import inspect
 import re
-from collections.abc import Mapping
-from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx import trees
-from gradtx.core.runner import Runner
+from gradtx.arguments.calls import signature
+from gradtx.core.context import Context
+from gradtx.core.execution import WholeTreeStage
+from gradtx.core.gate import Gate
 from gradtx.core.stage import ALL_KEYWORDS, Scope, Trait
-from gradtx.core.whole import WholeTreeStage
 from gradtx.numerics import placement
-from gradtx.storage.foreign import copied, counts_in, owners_in
-from gradtx.storage.leaves import both, hold, zero_unless
+from gradtx.storage import keys
+from gradtx.storage.foreign import copied, owners_in
+from gradtx.storage.leaves import hold, zero_unless
 from gradtx.storage.store import State
-from gradtx.trees import Leaves
+from gradtx.trees import Leaves, PyTree
 
 # Optax's own transformations that return a direction. Any other pair may return a step.
 _DIRECTIONS = re.compile(
@@ -27,7 +29,7 @@ _DIRECTIONS = re.compile(
 class Foreign(WholeTreeStage):
     """Shows the pair wide trees, with `None` for the leaves that are not its business."""
 
-    def __init__(self, tx: Any) -> None:
+    def __init__(self, tx: PyTree) -> None:
         self.tx = tx
         # Optax's functions are closures: "scale_by_adam.<locals>.init_fn".
         makers = [
@@ -37,71 +39,47 @@ class Foreign(WholeTreeStage):
         self.name = next(usable, "foreign")
         keywords = [
             ALL_KEYWORDS if each.kind is each.VAR_KEYWORD else each.name
-            for each in list(inspect.signature(tx.update).parameters.values())[2:]
+            for each in list(signature(tx.update).parameters.values())[2:]
             if each.name != "params" and each.kind is not each.VAR_POSITIONAL
         ]
         is_optax = str(getattr(tx.update, "__module__", "")).startswith("optax.")
         step = Trait.NONE if is_optax and _DIRECTIONS.fullmatch(self.name) else Trait.MAY_STEP
         traits = Trait.OPAQUE | Trait.COSTLY | step
         # A function named like one of gradtx's own entries must not take its key.
-        self.name += "_state" if self.name in ("step", "master") else ""
+        self.name += "_state" if self.name in keys.RESERVED else ""
         super().__init__(entries=[self.name], keywords=keywords, traits=traits)
 
-    def extra_state(self, scope: Scope, params: Mapping[str, Any]) -> State:
+    def extra_state(self, scope: Scope, params: Leaves) -> State:
         wide = {path: placement.widen(placement.on_device(params[path])) for path in scope.leaves}
-        inner = copied(self.tx.init(scope.tree.mirror(wide)))
-        state = {scope.key(self.name): inner}
-        for start in {leaf.start for leaf in scope.leaves.values()} - {0}:
-            if counts := counts_in(inner, scope.leaves):
-                state[f"{scope.key(self.name)}:from_{start}"] = copied(counts)
-        return state
-
-    def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        scope, key = runner.scope, runner.scope.key(self.name)
-        if any(leaf.first_layer is not None for leaf in scope.leaves.values()):
-            raise ValueError(f"{self} is not gradtx's, so it cannot update one layer at a time.")
-        if scope.complete and not updates:
-            return {}
-        old, live = runner.state.load(key), {p: runner.live[p] for p in updates if p in runner.live}
-        absent = scope.leaves.keys() - updates.keys()
-        owners = owners_in(old, scope.leaves) if live or absent else {}
-        live |= dict.fromkeys(absent & set(owners.values()), jnp.array(False))
-        shown = {
-            path: zero_unless(
-                live.get(path), placement.widen(updates.get(path, scope.tree.leaves[path]))
+        inner, key = copied(self.tx.init(scope.tree.mirror(wide))), scope.key(self.name)
+        owners = owners_in(inner, scope.leaves)
+        late = {path for path in owners.values() if scope.leaves[path].start}
+        if late and any(x.dtype == jnp.int32 for x in map(jax.typeof, jax.tree.leaves(inner))):
+            raise ValueError(
+                f"{self} keeps one count for all parameters, so it cannot start afresh for "
+                f"{trees.listed(late)} when they are unfrozen. Use gradtx's own pieces there."
             )
-            for path in scope.leaves
-            if path in updates or path in live
-        }
-        params = None if runner.weights.params is None else scope.tree.mirror(runner.params(shown))
-        keywords = {n: x for n, x in runner.keywords.items() if self.keywords & {n, ALL_KEYWORDS}}
+        return {key: inner} | keys.marks(key, "private")
 
-        def run(state: Any) -> tuple[Leaves, Any]:
-            result, new = self.tx.update(scope.tree.mirror(shown), state, params, **keywords)
-            return trees.present(result), new
-
-        result, new = run(old)
-        kept: Leaves = {}
-        for start in sorted({leaf.start for leaf in scope.leaves.values()} - {0}):
-            # Parameters that start late run on their own copy of the counts.
-            if counts_in(old, scope.leaves):
-                late = [path for path, leaf in scope.leaves.items() if leaf.start == start]
-                counts = runner.state.load(f"{key}:from_{start}")
-                its_result, its_new = run(trees.replace(old, counts))
-                result |= {path: its_result[path] for path in late if path in shown}
-                kept |= {n: x for n, x in trees.present(its_new).items() if owners.get(n) in late}
-                has_started = both(runner.go, runner.state.load("step") >= start)
-                runner.state.save(
-                    f"{key}:from_{start}",
-                    hold(has_started, counts_in(its_new, scope.leaves), counts),
-                )
-        if live:
-            now, before = trees.present(new) | kept, trees.present(old)
-            new = trees.replace(
-                new, {n: hold(live.get(p), now[n], before[n]) for n, p in owners.items()}
-            )
-        runner.state.save_foreign(key, hold(runner.go, new, old))
-        return {path: result[path] for path in updates}
+    def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
+        scope, key = ctx.scope, ctx.scope.key(self.name)
+        old, absent = ctx.state.load(key), scope.leaves.keys() - updates.keys()
+        trains: dict[str, Array] = {p: x for p, x in ctx.gate.trains.items() if p in updates}
+        owners = owners_in(old, scope.leaves) if trains or absent else {}
+        trains |= dict.fromkeys(absent & set(owners.values()), jnp.array(False))
+        inputs = {p: updates.get(p, scope.tree.leaves[p]) for p in updates.keys() | trains.keys()}
+        shown = {p: zero_unless(trains.get(p), placement.widen(inputs[p])) for p in sorted(inputs)}
+        params = None if ctx.weights.params is None else scope.tree.mirror(ctx.params(shown))
+        keywords = {n: x for n, x in ctx.keywords.items() if self.keywords & {n, ALL_KEYWORDS}}
+        result, new = self.tx.update(scope.tree.mirror(shown), old, params, **keywords)
+        if trains:
+            now, before = trees.present(new), trees.present(old)
+            held = {
+                name: hold(trains.get(p), now[name], before[name]) for name, p in owners.items()
+            }
+            new = trees.replace(new, held)
+        ctx.state.save_foreign(key, hold(ctx.gate.is_open, new, old))
+        return {p: x for p, x in trees.present(result).items() if p in updates}, ctx.gate
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

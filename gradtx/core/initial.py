@@ -1,8 +1,6 @@
 """The first state, from what the stages declare."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +10,33 @@ from gradtx.core.declarations import Buffer, Scalar
 from gradtx.core.rules import asked_for
 from gradtx.core.stage import Scope
 from gradtx.numerics import placement
-from gradtx.storage import vectors
+from gradtx.storage import keys, vectors
 from gradtx.storage.codecs import Slot
 from gradtx.storage.store import State, new_buffer
+from gradtx.trees import Leaves, PyTree
 
 
-def initial_state(scope: Scope, params: Mapping[str, Any]) -> State:
+def initial_state(scope: Scope, params: Leaves) -> State:
     """The entries of all stages under `scope`."""
     state: State = {}
     for each in scope.walk():
         stage = each.stage
         each.facts()  # an unclear shape is an error now, and not at the first step
-        state |= {each.scalar_key(name): _scalar(x, each) for name, x in stage.scalars.items()}
+        for name, scalar in stage.scalars.items():
+            key = each.scalar_key(name)
+            state |= {key: _scalar(scalar, each)} | keys.marks(key, scalar.purpose)
         for name, buffer in stage.buffers.items():
             slots = {leaf: _slot(buffer, leaf, each, params) for leaf in each.leaves}
             state |= new_buffer(each.key(name), slots, each.tree, each.mirrors(name))
+            state |= keys.marks(each.key(name), "private")
         state |= stage.extra_state(each, params)
     return state
 
 
-def _scalar(scalar: Scalar, scope: Scope) -> Any:
+def _scalar(scalar: Scalar, scope: Scope) -> PyTree:
     shape = () if scalar.shared else vectors.shape_for(scope.tree)
 
-    def make(initial: Any) -> jax.Array:
+    def make(initial: object) -> jax.Array:
         x = at_step(initial, jnp.zeros((), jnp.int32), scope.dtype)
         is_count = isinstance(initial, int) and not scalar.report
         return jnp.full(jnp.shape(x) or shape, x, jnp.int32 if is_count else scope.dtype)
@@ -42,7 +44,7 @@ def _scalar(scalar: Scalar, scope: Scope) -> Any:
     return jax.tree.map(make, scalar.initial)
 
 
-def _slot(buffer: Buffer, name: str, scope: Scope, params: Mapping[str, Any]) -> Any:
+def _slot(buffer: Buffer, name: str, scope: Scope, params: Leaves) -> PyTree:
     leaf, compression = scope.leaves[name], scope.compression
     original = params[leaf.members[0]]
     param = jnp.zeros(leaf.shape, leaf.dtype) if scope.reshaped else leaf.gather(params)

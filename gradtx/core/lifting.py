@@ -4,28 +4,27 @@ A thousand leaves of two shapes are thus traced twice, however many rules the st
 """
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 
 import jax
 import numpy as np
+from jax import Array
 
-from gradtx.core.calling import Identity, RuleCall, Source
+from gradtx.core.calling import RuleCall, Source
 from gradtx.core.context import Context
 from gradtx.core.plan import Operation, Register, registers
 from gradtx.core.stage import Trait
 from gradtx.core.tasks import Operands, Task
-from gradtx.numerics import placement, xla
+from gradtx.numerics import placement, rounding, xla
 from gradtx.numerics.order import Order
-from gradtx.storage.leaves import Leaf
-from gradtx.storage.rewriting import LeafBuffers, Seeds
-from gradtx.trees import Leaves
+from gradtx.storage.rewriting import LeafBuffers
+from gradtx.trees import Leaves, PyTree
 
 
 def run_stretch(
     operations: Sequence[Operation], ctx: Context, values: dict[Register, Leaves], wanted: Set[int]
-) -> None:
-    """Adds to `values` those of the operations' results that are `wanted` later."""
+) -> dict[Register, Leaves]:
+    """Those of the operations' results that are `wanted` later."""
     sources = {r: values[r] for each in operations for r in registers(each.inputs) if r in values}
     present = dict.fromkeys(name for tree in sources.values() for name in tree)
     rules = ((at, each) for at, each in enumerate(operations) if each.kind != "merge")
@@ -39,9 +38,9 @@ def run_stretch(
 
     made = (r for each in operations for r in (each.output, *each.exposed.values()))
     results = [r for r in made if isinstance(r, int) and r in wanted]
-    values |= {r: {} for r in results}
-    step, compiled = ctx.step, dict[Hashable, Any]()
-    seeds = Seeds(step, ctx.salt, present)
+    found: dict[Register, Leaves] = {r: {} for r in results}
+    step, compiled = ctx.step, dict[Hashable, Callable[..., PyTree]]()
+    seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
     takes_sums = any(task.rule.measures_leaves for task in at_work)
     order = Order(ctx.scope.tree.leaves.values(), ctx.state.state, takes_sums)
     order.done((), list(ctx.state.scalars.values()))  # which are written first
@@ -54,28 +53,25 @@ def run_stretch(
             compiled[kind] = jax.jit(function) if leaf else function
         inputs = {r: tree[name] for r, tree in sources.items() if name in tree}
         operands = {at: x.operands(name) for at, x in tasks.items() if name in x.scope.leaves}
-        identity = leaf and _identity(name, leaf, ctx, list(operands.values()), seeds)
+        # Only if a rule reads them: each operand costs time to trace, for each leaf.
+        positions: PyTree = None
+        seed = None
+        if leaf and any(each.by_position for each in operands.values()):
+            positions = np.array([ctx.scope.tree.positions[p] for p in leaf.members], np.uint32)
+            positions = positions if leaf.packing else positions[0]
+        if any(slot.is_coded for each in operands.values() for slot in each.slots):
+            seed = seeds()[name]
         shape = leaf.shape if leaf else ()
         arrays = order.wait(shape, inputs, params.get(name), operands)
-        outputs, written = compiled[kind](*arrays, identity, step)
+        outputs, written = compiled[kind](*arrays, positions, seed, step)
         order.done(shape, written)
         for register, x in outputs.items():
-            values[register][name] = x
+            found[register][name] = x
         for at, slots in written.items():
             tasks[at].written[name] = slots
     for task in at_work:
         task.finish()
-
-
-def _identity(
-    name: str, leaf: Leaf, ctx: Context, operands: list[Operands], seeds: Seeds
-) -> Identity:
-    positions = None  # unless a rule reads them: each operand costs time to trace, for each leaf
-    if any(each.by_position for each in operands):
-        found = np.array([ctx.scope.tree.positions[path] for path in leaf.members], np.uint32)
-        positions = found if leaf.packing else found[0]
-    seed = seeds.of(name, leaf, [slot for each in operands for slot in each.slots])
-    return Identity(positions, seed, leaf.first_layer)
+    return found
 
 
 def _run_leaf(
@@ -83,26 +79,32 @@ def _run_leaf(
     tasks: Mapping[int, Task],
     name: str,
     results: Sequence[Register],
-    inputs: Mapping[Register, Any],
-    param: Any,
+    inputs: Mapping[Register, PyTree],
+    param: Array | None,
     operands: Mapping[int, Operands],
-    identity: Identity,
-    step: jax.Array,
-) -> Any:
+    positions: Array | None,
+    seed: rounding.Seed | None,
+    step: Array,
+) -> PyTree:
     """The one loop over the operations. `name` is any leaf of the kind."""
 
-    def source(x: Any, in_memory: bool = False) -> Source:
+    def source(x: PyTree, in_memory: bool = False) -> Source:
         return Source(x, lambda: xla.distinct(placement.widen(x), step), in_memory)
 
     def ready(at: int) -> RuleCall | None:
         reads = registers(operations[at].inputs)
         if at not in operands or not known.keys() >= set(reads):
             return None
-        return RuleCall(tasks[at], name, operands[at], identity, param, [known[r] for r in reads])
+        return RuleCall(tasks[at], name, operands[at], positions, param, [known[r] for r in reads])
+
+    def find_scales() -> None:
+        """An int8 row's scale comes before its codes. Running twice spares a float32 copy."""
+        calls = {at: call for at in operands if buffers.needs_scales(at) and (call := ready(at))}
+        buffers.set_scales({at: x.run_again(buffers.load(at, True))[1] for at, x in calls.items()})
 
     known = {register: source(x, in_memory=True) for register, x in inputs.items()}
     rules = {at: (tasks[at].buffers, own.slots) for at, own in operands.items()}
-    buffers = LeafBuffers(rules, identity and identity.seed, step)
+    buffers = LeafBuffers(rules, seed, step)
     for at, operation in enumerate(operations):
         (output,) = registers(operation.output)
         if operation.kind == "merge":
@@ -111,7 +113,9 @@ def _run_leaf(
         elif call := ready(at):
             update, new = call.run(buffers.load(at))
             if operation.kind == "rule":
-                update = buffers.store(at, update, new, call.keeps(), ready)
+                if buffers.needs_scales(at):
+                    find_scales()
+                update = buffers.store(at, update, new, call.keeps())
             is_cheap = not new and Trait.SHAPED not in call.rule.traits
             known[output] = Source(update, call.update_again, False) if is_cheap else source(update)
             for when, register in operation.exposed.items():

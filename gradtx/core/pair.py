@@ -4,21 +4,20 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 from gradtx import trees
-from gradtx.arguments.calls import Call
+from gradtx.arguments.calls import Call, Function
 from gradtx.arguments.glossary import documented
 from gradtx.core import driver
 from gradtx.core.foreign import Foreign
 from gradtx.core.stage import ALL_KEYWORDS, Stage
-from gradtx.storage.store import State, entries_of, like
+from gradtx.storage.keys import STEP
+from gradtx.storage.store import State
 from gradtx.trees import PyTree
-
-P = ParamSpec("P")
 
 with jax.ensure_compile_time_eval():
     _EAGER = get_opaque_trace_state()
@@ -41,8 +40,8 @@ class GradientTransformation(NamedTuple):
         Array([0.5, 1. ], dtype=float32)
     """
 
-    init: Callable[[PyTree], Any]
-    update: Callable[..., tuple[PyTree, Any]]
+    init: Callable[[PyTree], PyTree]
+    update: Callable[..., tuple[PyTree, PyTree]]
 
     def __repr__(self) -> str:
         return repr(stage_of(self))
@@ -53,14 +52,26 @@ class Half:
     """`init` or `update` of a stage. It compares and pickles as the call that built the stage."""
 
     call: Call
-    stage: Stage = dataclasses.field(compare=False, repr=False)
+    source: Any = dataclasses.field(compare=False, repr=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self.call)
+    @property
+    def stage(self) -> Stage:
+        return self.source  # type: ignore[no-any-return]
+
+    def named(self, call: Call) -> GradientTransformation | None:
+        """For a pair whose state is another library's: that pair, as the result of `call`."""
+        return None
+
+    def wrapped(self, wrapper: Function, **setting: object) -> GradientTransformation | None:
+        """For such a pair: `wrapper` of it, with that library's layout of the state kept."""
+        return None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuild, (self.call, isinstance(self, Update))
 
 
-def _rebuild(half: type[Half], call: Call) -> Half:
-    return half(call, stage_of(call.run()))
+def _rebuild(call: Call, is_update: bool) -> Half:
+    return call.run()[is_update]  # type: ignore[no-any-return]
 
 
 class Init(Half):
@@ -70,12 +81,9 @@ class Init(Half):
 
 class Update(Half):
     def __call__(
-        self, updates: PyTree, state: State, params: PyTree = None, **keywords: Any
+        self, updates: PyTree, state: State, params: PyTree = None, **keywords: object
     ) -> tuple[PyTree, State]:
-        if (entries := entries_of(state)) is not state:
-            updates, entries = self(updates, entries, params, **keywords)
-            return updates, like(state, entries)
-        if not isinstance(state, Mapping) or "step" not in state:
+        if not isinstance(state, Mapping) or STEP not in state:
             fresh = driver.stand_in(self.stage, state, updates if params is None else params)
             return self(updates, fresh, params, **keywords)[0], state
         if ALL_KEYWORDS not in self.stage.keywords:
@@ -89,17 +97,17 @@ class Update(Half):
         return driver.update(self.stage, *arguments)
 
     @functools.cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> Function:
         return _shared_step(self.call) if self.call.is_value else _step(self.stage)
 
 
-def _step(stage: Stage) -> Any:
+def _step(stage: Stage) -> Function:
     return jax.jit(functools.partial(driver.update, stage))
 
 
 @functools.lru_cache(maxsize=8)
-def _shared_step(call: Call) -> Any:
-    """For a loop that builds an equal transformation at every step. A value cannot go stale."""
+def _shared_step(call: Call) -> Function:
+    """For a loop that builds an equal transformation at every step, from plain numbers alone."""
     return _step(stage_of(call.run()))
 
 
@@ -119,12 +127,17 @@ def stage_of(tx: Any) -> Stage:
     return Foreign(tx)
 
 
-def _constructor(build: Callable[P, Any], *, shown: bool) -> Callable[P, GradientTransformation]:
+def _constructor[**P](
+    build: Callable[P, GradientTransformation | Stage], *, shown: bool
+) -> Callable[P, GradientTransformation]:
     @documented
     @functools.wraps(build)
     def construct(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
         call = Call(construct, args, kwargs)
-        stage = copy.copy(stage_of(build(*call.args, **call.kwargs)))
+        built = build(*call.args, **call.kwargs)
+        if isinstance(half := getattr(built, "update", None), Half) and (pair := half.named(call)):
+            return pair
+        stage = copy.copy(stage_of(built))
         stage.call = call
         if shown:
             stage.shown = call
@@ -134,7 +147,9 @@ def _constructor(build: Callable[P, Any], *, shown: bool) -> Callable[P, Gradien
 
 
 @documented
-def piece(build: Callable[P, Any]) -> Callable[P, GradientTransformation]:
+def piece[**P](
+    build: Callable[P, GradientTransformation | Stage],
+) -> Callable[P, GradientTransformation]:
     """A decorator that makes a function behave like gradtx's own constructors.
 
     The transformations that it returns print and pickle as the call that made them, and `describe`
@@ -153,6 +168,8 @@ def piece(build: Callable[P, Any]) -> Callable[P, GradientTransformation]:
     return _constructor(build, shown=True)
 
 
-def composition(build: Callable[P, Any]) -> Callable[P, GradientTransformation]:
+def composition[**P](
+    build: Callable[P, GradientTransformation | Stage],
+) -> Callable[P, GradientTransformation]:
     """Like `piece`, but the result prints as the public pieces that it is made of."""
     return _constructor(build, shown=False)

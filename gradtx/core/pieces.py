@@ -1,8 +1,8 @@
 """The public way to write a piece: `leafwise` and `join`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
+from gradtx.arguments.calls import Function
 from gradtx.core.pair import piece
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Stage
@@ -10,15 +10,15 @@ from gradtx.core.stage import Stage
 
 @piece
 def leafwise(
-    rule: Callable[..., Any],
-    buffers: Mapping[str, Any] | None = None,
+    rule: Function,
+    buffers: Mapping[str, object] | None = None,
     *,
-    scalars: Mapping[str, Any] | None = None,
-    prepare: Callable[..., Any] | None = None,
+    scalars: Mapping[str, object] | None = None,
+    prepare: Function | None = None,
     elementwise: bool = False,
     makes_step: bool | None = None,
     costly: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> Stage:
     """Makes a transformation from a rule for one array.
 
@@ -38,30 +38,24 @@ def leafwise(
         >>> tx.update(jnp.array([3.0, -0.1]), tx.init(jnp.ones(2)))[0]
         Array([ 1., -1.], dtype=float32)
     """
-    return Rule(
-        rule,
-        buffers,
-        arguments,
-        scalars=scalars,
-        prepare=prepare,
-        elementwise=elementwise,
-        makes_step=makes_step,
-        costly=costly,
-    )
+    options = {"elementwise": elementwise, "costly": costly}
+    stage = Rule(rule, buffers, arguments, scalars, prepare, makes_step, None, **options)
+    stage.refuse_unread()
+    return stage
 
 
 @piece
 def join(
-    rule: Callable[..., Any],
-    buffers: Mapping[str, Any] | None = None,
+    rule: Function,
+    buffers: Mapping[str, object] | None = None,
     *,
     into: str | None = None,
-    scalars: Mapping[str, Any] | None = None,
-    prepare: Callable[..., Any] | None = None,
+    scalars: Mapping[str, object] | None = None,
+    prepare: Function | None = None,
     elementwise: bool = False,
     makes_step: bool | None = None,
     costly: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> Stage:
     """Turns the branches of a `fork` back into one tree, with a rule for one array.
 
@@ -78,15 +72,7 @@ def join(
         >>> float(two_speeds.update(4.0, two_speeds.init(0.0))[0])
         4.0
     """
-    return Rule(
-        rule,
-        buffers,
-        arguments,
-        scalars=scalars,
-        prepare=prepare,
-        elementwise=elementwise,
-        makes_step=makes_step,
-        costly=costly,
-        joins=True,
-        into=into,
-    )
+    options = {"elementwise": elementwise, "costly": costly, "joins": True}
+    stage = Rule(rule, buffers, arguments, scalars, prepare, makes_step, into, **options)
+    stage.refuse_unread()
+    return stage

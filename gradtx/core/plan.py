@@ -6,22 +6,25 @@ operation reads, so nothing of them is left when the list runs.
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-Register: TypeAlias = int
-Value: TypeAlias = Register | dict[str, Register]  # one tree, or a fork's branches by name
+if TYPE_CHECKING:
+    from gradtx.core.stage import Scope
+
+type Register = int
+type Value = Register | dict[str, Register]  # one tree, or a fork's branches by name
 
 
 class Operation(NamedTuple):
     """One of four kinds of work, on the leaves of `scope`.
 
     "rule" runs a rule. "term" computes what one of a rule's statistics measures. "merge" takes
-    its first input where its scope covers the leaf, and its second elsewhere. "wrapper" hands
-    whole trees to a wrapper.
+    its first input where its scope covers the leaf, and its second elsewhere. "whole" hands
+    whole trees to a stage such as a wrapper.
     """
 
-    kind: Literal["rule", "term", "merge", "wrapper"]
-    scope: Any
+    kind: Literal["rule", "term", "merge", "whole"]
+    scope: Scope
     inputs: Value | tuple[Register, ...]
     output: Value
     statistic: str = ""  # the name of a term's
@@ -38,13 +41,21 @@ class Plan:
         self.limited: set[Register] = set()  # those whose squares are known to be finite
         self._numbers = itertools.count()
 
-    def fresh(self, branches: Iterable[str] | None = None) -> Any:
-        return next(self._numbers) if branches is None else {n: self.fresh() for n in branches}
+    def fresh(self) -> Register:
+        return next(self._numbers)
 
-    def add(self, kind: Any, scope: Any, inputs: Any, output: Any = None, **more: Any) -> Any:
-        output = self.fresh() if output is None else output
-        self.operations.append(Operation(kind, scope, inputs, output, **more))
-        return output
+    def add(
+        self,
+        kind: Literal["rule", "term", "merge"],
+        scope: Scope,
+        inputs: tuple[Register, ...],
+        statistic: str = "",
+        **more: Mapping[str, Register],
+    ) -> Register:
+        self.operations.append(
+            Operation(kind, scope, inputs, out := self.fresh(), statistic, **more)
+        )
+        return out
 
 
 def registers(value: Value | tuple[Register, ...]) -> list[Register]:

@@ -1,12 +1,12 @@
 """Stages made from a rule for one array."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx.arguments.calls import Function, name_of, signature
 from gradtx.arguments.checks import is_concrete
 from gradtx.core.declarations import (
     Hyperparameter,
@@ -21,14 +21,14 @@ from gradtx.core.declarations import (
 from gradtx.core.plan import Plan, Register, Value, one_tree, with_branches
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.numerics.norms import bounded
+from gradtx.trees import listed
 
-T = TypeVar("T")
 _HANDED = (Statistic, Keyword, RandomKey, LayerIndex, Recomputed, PerLeaf)
 
 
-def asked_for(function: Callable[..., Any], skip: int) -> frozenset[str]:
+def asked_for(function: Function, skip: int) -> frozenset[str]:
     """The names of the arguments of `function`, after the first `skip`."""
-    return frozenset(list(inspect.signature(function).parameters)[skip:])
+    return frozenset(list(signature(function).parameters)[skip:])
 
 
 class Rule(Stage):
@@ -36,26 +36,22 @@ class Rule(Stage):
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        buffers: Mapping[str, Any] | None,
-        arguments: Mapping[str, Any],
-        *,
-        scalars: Mapping[str, Any] | None = None,
-        prepare: Callable[..., Any] | None = None,
-        elementwise: bool = False,
+        function: Function,
+        buffers: Mapping[str, object] | None,
+        arguments: Mapping[str, object],
+        scalars: Mapping[str, object] | None = None,
+        prepare: Function | None = None,
         makes_step: bool | None = None,
+        into: str | None = None,
+        *,
+        elementwise: bool = False,
         costly: bool = False,
         joins: bool = False,
-        into: str | None = None,
     ) -> None:
         buffers, scalars, arguments = dict(buffers or {}), dict(scalars or {}), dict(arguments)
-        rate = arguments.get("learning_rate")
-        if rate is not None and not isinstance(rate, (Hyperparameter, *_HANDED)):
-            arguments["learning_rate"] = Hyperparameter(rate, "learning_rate")
-            makes_step = True if makes_step is None else makes_step
         self.function, self.prepare, self.into = function, prepare, into
         self.arguments, self.elementwise = arguments, elementwise
-        self.hyperparameters = {
+        self.hyperparameters: dict[str, Any] = {
             name: x.value if isinstance(x, Hyperparameter) else x
             for name, x in arguments.items()
             if not isinstance(x, _HANDED)
@@ -67,10 +63,11 @@ class Rule(Stage):
         self.prepare_wants = asked_for(prepare, len(scalars)) if prepare else frozenset()
         self.count = None
         if "count" in self.wants | self.prepare_wants or self.declared(RandomKey):
-            self.count = f"{next(iter(buffers), function.__name__.strip('_<>'))}_count"
+            self.count = f"{next(iter(buffers), name_of(function).strip('_<>'))}_count"
             scalars[self.count] = Scalar(0)
         for rate in self.with_role("learning_rate")[:1]:
             scalars["learning_rate"] = Scalar(self.hyperparameters[rate], shared=True, report=True)
+            makes_step = True if makes_step is None else makes_step
 
         self.makes_step = makes_step
         keywords = [each.name for each in self.declared(Keyword).values()]
@@ -84,13 +81,29 @@ class Rule(Stage):
         self.shares_scalars = False not in sharing and "count" not in self.prepare_wants
 
     def _read_signature(self, joins: bool, buffers: int) -> None:
-        parameters = inspect.signature(self.function).parameters
+        parameters = signature(self.function).parameters
         positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         plain = [name for name in positional if name not in {"param", "count", *self.arguments}]
         self.branches = plain[: len(plain) - buffers] if joins else None
         self.wants = set(parameters) - set(plain if joins else positional[: 1 + buffers])
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            raise TypeError(
+                f"{name_of(self.function)} takes ** keywords, but a rule gets only those that it "
+                "names. Name each one."
+            )
 
-    def _traits(self, buffers: Mapping[str, Any]) -> Trait:
+    def refuse_unread(self, *helpers: Function) -> None:
+        """Raises for an argument that none of the functions names, since it would do nothing."""
+        others = [self.prepare, *helpers, *(x.of for x in self.declared(Statistic).values())]
+        others += [buffer.initial for buffer in self.buffers.values()]
+        known = self.wants.union(*(asked_for(each, 0) for each in others if callable(each)))
+        if unread := self.arguments.keys() - known - {*self.with_role("learning_rate")}:
+            raise TypeError(
+                f"{name_of(self.function)} has no argument {listed(unread)}. "
+                f"It can be given: {listed(known - {'param', 'count'}) or 'none'}."
+            )
+
+    def _traits(self, buffers: Mapping[str, object]) -> Trait:
         traits = Trait.DECAYS if self.with_role("weight_decay") else Trait.NONE
         factors = [self.hyperparameters[name] for name in self.with_role("multiplier")]
         if self.makes_step or any(is_concrete(factor) and factor < 0 for factor in factors):
@@ -102,7 +115,7 @@ class Rule(Stage):
         is_shaped = not self.elementwise or self.measures_leaves or reshapes or needs_layout
         return traits | Trait.SHAPED if is_shaped else traits
 
-    def declared(self, kind: type[T]) -> dict[str, T]:
+    def declared[T](self, kind: type[T]) -> dict[str, T]:
         return {name: x for name, x in self.arguments.items() if isinstance(x, kind)}
 
     def with_role(self, role: str) -> list[str]:
@@ -110,7 +123,7 @@ class Rule(Stage):
 
     @property
     def measures_leaves(self) -> bool:
-        return any(each.over == "leaf" for each in self.declared(Statistic).values())
+        return any(each.over != "tree" for each in self.declared(Statistic).values())
 
     @property
     def reads_param(self) -> bool:
@@ -130,14 +143,12 @@ class Rule(Stage):
         return record | {self.into: result} if self.into else result
 
     def plan_on(
-        self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Any
+        self, plan: Plan, inputs: tuple[Register, ...], scope: Scope, **more: Mapping[str, Register]
     ) -> Register:
-        if not self.elementwise or self.declared(RandomKey):
-            scope.refuse_parts(True)
-        elif self.declared(LayerIndex):  # it can place a slice, but not a shard
-            scope.only({p for p, x in scope.leaves.items() if x.first_layer is None}).refuse_parts(
-                True
-            )
+        by_layer = any(each.over == "layer" for each in self.declared(Statistic).values())
+        needs_whole = by_layer or any(map(self.declared, (RandomKey, LayerIndex)))
+        if needs_whole or not self.elementwise:
+            scope.refuse_shards()
         for index in self.declared(LayerIndex).values():
             for path in (path for leaf in scope.leaves.values() for path in leaf.members):
                 shape = jnp.shape(scope.tree.leaves[path])
@@ -147,18 +158,18 @@ class Rule(Stage):
                         f"but {path!r} has shape {shape}."
                     )
         # A whole leaf's own statistic is measured inside the rule's kernel, and needs no term.
-        parts = scope.only({path for path, leaf in scope.leaves.items() if leaf.is_part})
+        parts = scope.only({path for path, x in scope.leaves.items() if x.shards or x.undeclared})
         measured = {}
         for name, statistic in self.declared(Statistic).items():
             if statistic.over == "tree" and statistic.of is None:
                 measured[name] = inputs[0]
             elif statistic.over == "tree" or parts.leaves:
                 its_scope = scope if statistic.over == "tree" else parts
-                measured[name] = plan.add("term", its_scope, inputs, statistic=name)
-        return plan.add("rule", scope, inputs, measured=measured, **more)  # type: ignore[no-any-return]
+                measured[name] = plan.add("term", its_scope, inputs, name)
+        return plan.add("rule", scope, inputs, "", measured=measured, **more)
 
 
-def limited(plan: Plan, value: Any, scope: Scope, apart: Collection[str] = ()) -> Any:
+def limited(plan: Plan, value: Value, scope: Scope, apart: Collection[str] = ()) -> Any:
     """`value`, limited so that its squares are finite. Branches share the work, unless `apart`."""
 
     @functools.cache
@@ -168,12 +179,9 @@ def limited(plan: Plan, value: Any, scope: Scope, apart: Collection[str] = ()) -
             plan.limited.add(register)
         return register
 
-    def walk(x: Value, is_apart: bool) -> Any:
-        if isinstance(x, int):
-            return limit(x, is_apart)
-        return {name: walk(each, is_apart or name in apart) for name, each in x.items()}
-
-    return walk(value, False)
+    if isinstance(value, int):
+        return limit(value, False)
+    return {name: limit(each, name in apart) for name, each in value.items()}
 
 
 # The second is spelled differently, or XLA would store one result for RMSProp's two kernels.

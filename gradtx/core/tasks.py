@@ -1,11 +1,10 @@
 """One rule at one step: what it works out for all leaves, and what it then hands each leaf."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from gradtx import trees
 from gradtx.core.context import Context, next_step
@@ -15,19 +14,27 @@ from gradtx.core.rules import Rule
 from gradtx.numerics import rounding, xla
 from gradtx.storage import vectors
 from gradtx.storage.codecs import Slot
+from gradtx.storage.leaves import Condition, hold
 from gradtx.storage.store import checked_slot
-from gradtx.trees import Leaves
+from gradtx.trees import Leaves, PyTree
+
+type Keywords = dict[str, Any]
+
+NOT_A_SCHEDULE = (
+    "A function among a rule's arguments is read as a schedule, from the step count to a number. "
+    "To give the rule the function itself, bind it: functools.partial(rule, {}=...)."
+)
 
 
 class Operands(NamedTuple):
     """The arrays that a rule needs for one leaf, besides its inputs and the parameter."""
 
     slots: list[Slot]
-    shared: dict[str, Any]  # keywords that are the same for all leaves
-    by_position: dict[str, Any]  # keywords with an entry for each parameter of the tree
-    own: dict[str, Any]  # keywords of this leaf
-    go: Any
-    live: Any
+    shared: Keywords  # keywords that are the same for all leaves
+    by_position: Keywords  # keywords with an entry for each parameter of the tree
+    own: Keywords  # keywords of this leaf
+    is_open: Condition  # the gate, for all leaves
+    trains: Condition  # and for this one
 
 
 class Task:
@@ -35,32 +42,39 @@ class Task:
         self, operation: Operation, ctx: Context, values: Mapping[Register, Leaves]
     ) -> None:
         self.operation, self.ctx, self.scope = operation, ctx, ctx.scope
-        self.rule: Rule = operation.scope.stage
-        self.facts = self.scope.facts()
+        assert isinstance(ctx.scope.stage, Rule)
+        self.rule, self.facts = ctx.scope.stage, self.scope.facts()
         self.own: dict[str, Leaves] = {}
-        offered = {name: ctx.value(x) for name, x in self.rule.hyperparameters.items()}
-        offered |= self._keywords() | self._statistics(values)
-        self.by_position: dict[str, Any] = {}
-        self.offered = offered
+        self.by_position: Keywords = {}
+        self.offered = {name: self._value(name) for name in self.rule.hyperparameters}
+        self.offered |= self._keywords() | self._statistics(values)
         self.stored = {name: self._slots(name) for name in self.rule.buffers}
         self.buffers = {self.scope.key(n): x.holds for n, x in self.rule.buffers.items()}
         self.written: dict[str, list[Slot]] = {}
 
-    def _keywords(self) -> dict[str, Any]:
+    def _value(self, name: str) -> Any:
+        try:
+            return self.ctx.value(self.rule.hyperparameters[name])
+        except (TypeError, ValueError) as error:
+            if callable(self.rule.hyperparameters[name]):
+                error.add_note(NOT_A_SCHEDULE.format(name))
+            raise
+
+    def _keywords(self) -> Keywords:
         found = {}
         for name, each in self.rule.declared(Keyword).items():
             given = self.ctx.keyword(each.name, each.default)
             if not each.per_leaf or given is None:
                 found[name] = given
                 continue
-            if self.scope.reshaped or self.scope.complete:
+            if self.scope.reshaped:
                 raise ValueError(f"{self.rule} reads {each.name}=, which needs whole parameters.")
             arrays = trees.flatten(given)
             trees.match(self.scope.tree.leaves, arrays, each.name)
             self.own[name] = {n: leaf.gather(arrays) for n, leaf in self.scope.leaves.items()}
         return found
 
-    def _statistics(self, values: Mapping[Register, Leaves]) -> dict[str, Any]:
+    def _statistics(self, values: Mapping[Register, Leaves]) -> Keywords:
         found = {}
         for name, register in self.operation.measured.items():
             statistic, terms = self.rule.declared(Statistic)[name], values[register]
@@ -75,9 +89,11 @@ class Task:
     def _slots(self, name: str) -> Mapping[str, Slot]:
         return self.ctx.state.slots(self.scope.key(name), self.scope.mirrors(name))
 
-    def prepare(self, present: Any) -> None:
+    def prepare(self, present: Set[str]) -> None:
         """Runs the rule's `prepare`, and stores the scalars. `present` leaves have a gradient."""
         rule, ctx = self.rule, self.ctx
+        for name in (name for name, scalar in rule.scalars.items() if not scalar.shared):
+            vectors.check(self.scope.scalar_key(name), ctx.load(name), self.scope.tree)
         old = {name: ctx.load(name) for name in rule.prepared}
         if self.operation.kind == "term":
             self.offered = (old if rule.shares_scalars else {}) | self.offered
@@ -95,9 +111,7 @@ class Task:
             for name, value in shared.items():
                 ctx.store(name, value)
         elif rule.prepare:
-            is_vector = vectors.are_vectors((old, self.by_position))
-            run = jax.vmap(self._prepared) if is_vector else self._prepared
-            values, own = run(old, self.by_position)
+            values, own = jax.vmap(self._prepared)(old, self.by_position)
             self.by_position, new = self.by_position | values, new | own
         for name, each in rule.declared(RandomKey).items():
             paths = self.scope.tree.positions
@@ -105,7 +119,7 @@ class Task:
         if new:
             self._advance(new, present)
 
-    def _prepared(self, old: dict[str, Any], more: dict[str, Any]) -> Any:
+    def _prepared(self, old: Keywords, more: Keywords) -> tuple[Keywords, Keywords]:
         rule, offered = self.rule, self.offered | more
         assert rule.prepare is not None
         keywords = {name: x for name, x in offered.items() if name in rule.prepare_wants}
@@ -117,19 +131,15 @@ class Task:
             )
         return values, dict(zip(rule.prepared, new, strict=True))
 
-    def _advance(self, scalars: Mapping[str, Any], present: Any) -> None:
+    def _advance(self, scalars: Mapping[str, PyTree], present: Set[str]) -> None:
         """Stores the scalars of the parameters that take this step."""
-        scope, tree, live = self.scope, self.scope.tree, self.ctx.live
-        paths = [p for name, leaf in scope.leaves.items() if name in present for p in leaf.members]
-        lags = any(np.ndim(tree.leaves.get(name, [])) for name in scope.leaves.keys() - present)
-        moves_as_one = not (lags or scope.complete or live.keys() & paths)
+        paths = [*leaf.members for name, leaf in self.scope.leaves.items() if name in present]
+        moving = vectors.mask(self.scope.tree, paths, self.ctx.gate.trains)
         for name, value in scalars.items():
-            old = self.ctx.load(name)
-            vectors.check(scope.scalar_key(name), old, tree, moves_as_one=moves_as_one)
-            self.ctx.store(name, vectors.advance(value, old, tree, paths, live))
+            self.ctx.store(name, hold(moving, value, self.ctx.load(name)))
 
     @functools.cached_property
-    def shared(self) -> dict[str, Any]:
+    def shared(self) -> Keywords:
         """The keywords that are made of arrays, and so are operands of the compiled function."""
         return {
             name: x
@@ -145,8 +155,9 @@ class Task:
     def operands(self, name: str) -> Operands:
         slots = [self._slot(buffer, name) for buffer in self.rule.buffers]
         own = {keyword: each[name] for keyword, each in self.own.items() if name in each}
-        gates = (self.ctx.go, self.ctx.liveness(name)) if slots else (None, None)
-        return Operands(slots, self.shared, self.by_position, own, *gates)
+        gate = self.ctx.gate
+        conditions = (gate.is_open, gate.of(self.scope.leaves[name])) if slots else (None, None)
+        return Operands(slots, self.shared, self.by_position, own, *conditions)
 
     def _slot(self, buffer: str, name: str) -> Slot:
         key, declared = self.scope.key(buffer), self.rule.buffers[buffer]

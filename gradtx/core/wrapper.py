@@ -1,15 +1,78 @@
 """The public way to write a transformation that runs others in its own way."""
 
+import copy
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+from jax.typing import DTypeLike
+
+from gradtx.core.context import Context
 from gradtx.core.declarations import PerLeaf, Scalar
-from gradtx.core.pair import stage_of
+from gradtx.core.execution import WholeTreeStage, execute_child
+from gradtx.core.gate import Gate
+from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.plan import Plan, Value
-from gradtx.core.runner import Runner
 from gradtx.core.stage import Scope, Trait
-from gradtx.core.whole import WholeTreeStage
-from gradtx.trees import Leaves
+from gradtx.storage.leaves import Condition
+from gradtx.trees import Leaves, PyTree, listed
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner(Context):
+    """What a `Wrapper` gets in `update`: the means to run its children, and to keep its state.
+
+    Trees are flat dicts from a path to an array, and have only the leaves that got a gradient. The
+    methods are `run`, `buffer`, `load`, `store`, `value`, `keyword`, `measure`, `params`,
+    `param_dtype` and `tree`. The attributes are `step`, `dtype`, `keywords` and `axes`. gradtx
+    makes the runner; `Wrapper` has an example.
+    """
+
+    _returned: list[Gate] = dataclasses.field(default_factory=list)  # by each `run` so far
+
+    def run(
+        self,
+        child: int,
+        updates: Leaves,
+        *,
+        when: Condition = None,
+        lazily: bool = False,
+        keywords: Mapping[str, PyTree] | None = None,
+        salt: jax.Array | int | None = None,
+    ) -> Leaves:
+        """The result of the wrapper's `child`-th transformation.
+
+        Unless `when`, the result is zeros, the child's state stays as it is, the stages after the
+        wrapper rest too, and the step is not counted. `lazily` then also skips the work of a
+        costly child. `keywords` are added to the caller's. `salt` is an int that tells apart the
+        runs of one step, so that compressed state rounds differently in each.
+        """
+        salt, keywords = self.salt if salt is None else salt, {**self.keywords, **(keywords or {})}
+        ctx = copy.replace(self, salt=salt, keywords=keywords)
+        result, gate = execute_child(child, updates, ctx, when, lazily)
+        self._returned.append(gate)
+        return result
+
+    def buffer(self, child: int, name: str) -> dict[str, PyTree]:
+        """A child's buffer as it is now, in full precision. `name` is a key like "m/momentum"."""
+        scope = self.scope.child(child)
+        for each in scope.walk():
+            for own in each.stage.buffers:
+                if each.key(own) == scope.state_keys.get(name):
+                    return self.state.values(each.key(own), each.mirrors(own))
+        names = listed(key for key, buffer in scope.stage.names.items() if buffer)
+        raise ValueError(f"{scope.stage} has no buffer {name!r}. It has: {names or 'none'}.")
+
+    @property
+    def axes(self) -> Mapping[str, Any]:
+        """Each leaf's matrix axes, if the wrapper was given `axes=`."""
+        return self.scope.facts()["axes"]
+
+    def param_dtype(self, name: str) -> DTypeLike:
+        """The dtype in which the caller holds a parameter."""
+        param = self.scope.tree.leaves[self.scope.leaves[name].members[0]]
+        return jax.typeof(param).dtype  # type: ignore[no-any-return]
 
 
 class Wrapper(WholeTreeStage):
@@ -26,7 +89,7 @@ class Wrapper(WholeTreeStage):
         joins: Says that it follows a `fork`, and gets a dict with a tree for each of these names.
         costly: Says that a skipped step should skip its work too, and not only its result.
         needs_tree: Says that it needs all parameters at once and as they are, as a line search
-            does. `packed`, `compress` and `update_in_backward` then refuse it.
+            does. `packed` and `compress` then refuse it.
         axes: A `MatrixAxes`, if it treats leaves as matrices. `Runner.axes` then has each one's.
         whitens: Says that it amplifies the noise in a matrix, as orthogonalizing does. Under
             `compress`, a momentum before it then gets a finer code.
@@ -47,8 +110,8 @@ class Wrapper(WholeTreeStage):
 
     def __init__(
         self,
-        *children: Any,
-        scalars: Mapping[str, Any] | None = None,
+        *children: GradientTransformation,
+        scalars: Mapping[str, object] | None = None,
         keywords: Iterable[str] = (),
         gates: bool = False,
         joins: Iterable[str] | None = None,
@@ -59,7 +122,7 @@ class Wrapper(WholeTreeStage):
         branches: Iterable[str] | None = None,
     ) -> None:
         shared = {
-            name: Scalar(x.initial, True, x.report) if isinstance(x, Scalar) else Scalar(x, True)
+            name: copy.replace(x, shared=True) if isinstance(x, Scalar) else Scalar(x, shared=True)
             for name, x in (scalars or {}).items()
         }
         said = {
@@ -76,15 +139,18 @@ class Wrapper(WholeTreeStage):
         self.per_leaf = {} if axes is None else {"axes": axes}
 
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
-        if Trait.OPAQUE in self.own_traits and scope.complete:
-            raise ValueError(
-                f"{self} needs the whole gradient, so it cannot update layer by layer."
-            )
         if self.per_leaf:
-            scope.refuse_parts(True)
+            scope.refuse_shards()
         return super().plan(plan, value, scope)
 
-    def update(self, updates: Leaves, runner: Runner) -> Any:
+    def execute(self, updates: PyTree, ctx: Context) -> tuple[PyTree, Gate]:
+        runner = Runner(ctx.scope, ctx.state, ctx.weights, ctx.keywords, ctx.gate, ctx.salt)
+        result, gate = self.update(updates, runner), ctx.gate
+        for each in runner._returned:
+            gate = gate.only_if(each.is_open).only_where(each.trains)
+        return result, gate
+
+    def update(self, updates: PyTree, runner: Runner) -> PyTree:
         """The result for `updates`, a dict from paths to arrays.
 
         Gradients that no rule has touched yet are still in their own dtype, such as bfloat16.

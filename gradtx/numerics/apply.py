@@ -1,7 +1,5 @@
 """Adding updates to parameters."""
 
-from typing import Any
-
 import jax
 
 from gradtx import trees
@@ -24,14 +22,10 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         >>> gradtx.apply_updates(params, {"w": jnp.array([-1.0, 1.0]), "n": None})
         {'n': 7, 'w': Array([0., 2.], dtype=float32)}
     """
-    leaves, structure = jax.tree.flatten(params, is_leaf=_is_none)
+    leaves, structure = jax.tree.flatten(params, is_leaf=trees.is_none)
     sums = _sums(trees.arrays_only(params), trees.arrays_only(updates))
     merged = [old if new is None else new for old, new in zip(leaves, sums, strict=True)]
     return jax.tree.unflatten(structure, merged)
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
 
 
 @jax.jit

@@ -2,12 +2,13 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from gradtx import trees
 from gradtx.numerics import placement, xla
@@ -18,11 +19,11 @@ _LEAVES_PER_BATCH = 32
 _LONGEST_RUN = 2**14  # a plain float32 loop over more terms than this loses digits
 _BAND_HEIGHTS = (8, 7, 6, 5)  # LLVM unrolls no more rows, and fewer leave too many partial sums
 
-Sums = tuple[jax.Array, ...]
+type Sums = tuple[jax.Array, ...]
 
 
 def square(x: jax.Array) -> jax.Array:
-    """|x|², real also for complex `x`."""
+    """The squared magnitude, which is real also for complex `x`."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
@@ -33,7 +34,7 @@ def root(x: jax.Array) -> jax.Array:
 
 
 @root.defjvp
-def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _root_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     y = root(*primals)
     return y, tangents[0].real * quotient(0.5, y)
 
@@ -42,7 +43,7 @@ def one_if_zero(x: jax.Array) -> jax.Array:
     return lax.select(x == 0, lax.full_like(x, 1), x)
 
 
-def quotient(x: Any, y: jax.Array, otherwise: Any = 0) -> jax.Array:
+def quotient(x: ArrayLike, y: jax.Array, otherwise: ArrayLike = 0) -> jax.Array:
     """`x / y`, or `otherwise` where `y` is 0."""
     return jnp.where(y == 0, otherwise, x / one_if_zero(y))
 
@@ -57,14 +58,14 @@ def bounded(x: jax.Array, terms: int = 256) -> jax.Array:
         return lax.complex(bounded(x.real, terms), bounded(x.imag, terms))
     limit = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // 2) / math.sqrt(terms))
     # Not clip: its care for NaN takes several instructions on a CPU.
-    # Not jnp: this is traced for nearly every shape of every optimizer, and lax is quicker.
     raised = lax.select(lax.lt(x, -limit), lax.full_like(x, -limit), x)
     limited = lax.select(lax.gt(x, limit), lax.full_like(x, limit), raised)
-    # Not +0: XLA would take that from the zeros that a scan's gradient starts as, and keep them.
+    # 0 * x is NaN for an infinity. With +0, XLA would read the zero from the large array that a
+    # scan's gradient starts as, and keep that array in memory.
     return lax.add(limited, lax.mul(x.dtype.type(-0.0), x))
 
 
-def _shift(dtype: Any) -> float:
+def _shift(dtype: DTypeLike) -> float:
     """2**80 in float32: it brings any number too large or too small to square into range."""
     return float(2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8))
 
@@ -86,17 +87,13 @@ def _three_squares(x: jax.Array) -> Sums:
 def _in_one_loop(terms: Sums, axes: tuple[int, ...]) -> Sums:
     """The sums of several arrays, with no temporaries. Over devices it would take an all-gather."""
     zeros = (jnp.zeros((), terms[0].dtype),) * len(terms)
-    return lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes)  # type: ignore[no-any-return]
+    return lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b, strict=False)), axes)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
     terms = _three_squares(x)
-    if placement.on_mesh(x) and len(axes) > 1:
-        # Three sums of one array share a kernel, and three of their rows' sums would not.
-        rows = jnp.stack([jnp.sum(term, axes[-1]) for term in terms])
-        return tuple(jnp.sum(rows, [axis + 1 for axis in axes[:-1]]))
-    if placement.on_mesh(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
+    if placement.may_be_split(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
         return tuple(jnp.sum(term, axes) for term in terms)
     while axes:
         run = axes if terms[0].size <= _LONGEST_RUN else axes[-1:]
@@ -122,8 +119,10 @@ def _best_root(sums: Sums) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    if len(axes) == x.ndim and placement.may_be_split(x):
+        return _careful([x])
     sums = functools.partial(_three_sums, axes=axes)
-    is_large = len(axes) == x.ndim and x.size > _LONGEST_RUN and not placement.on_mesh(x)
+    is_large = len(axes) == x.ndim and x.size > _LONGEST_RUN
     if is_large and (rows := next((n for n in _BAND_HEIGHTS if len(x) % n == 0), None)):
         by_bands = functools.partial(_three_sums_by_bands, rows=rows)
         return _best_root(lax.platform_dependent(x, cpu=by_bands, default=sums))
@@ -131,7 +130,9 @@ def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 @_norm.defjvp
-def _norm_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _norm_jvp(
+    axes: tuple[int, ...], primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
     length = _norm(*primals, axes)
     direction = quotient(primals[0], jnp.expand_dims(length, axes))
     return length, jnp.sum((direction.conj() * tangents[0]).real, axes)
@@ -168,7 +169,18 @@ def _is_small(leaves: list[jax.Array]) -> bool:
     return sum(x.size for x in leaves) <= _LONGEST_RUN
 
 
+@jax.jit
+def _in_one_vector(x: jax.Array) -> jax.Array:
+    """The three sums as one vector. They then share their kernels, and one all-reduce."""
+    rows = jnp.stack([jnp.sum(term, -1) for term in _three_squares(jnp.atleast_1d(x))])
+    return jnp.sum(rows, range(1, rows.ndim))
+
+
 def _careful(leaves: list[jax.Array]) -> jax.Array:
+    if any(map(placement.may_be_split, leaves)):
+        return _best_root(
+            tuple(xla.unfused(functools.reduce(operator.add, map(_in_one_vector, leaves))))
+        )
     sums = [_three_sums(x, tuple(range(x.ndim))) for x in leaves]
     return _best_root(tuple(add_up(each) for each in zip(*sums, strict=True)))
 
@@ -181,13 +193,14 @@ def _hopeful(leaves: list[jax.Array]) -> jax.Array:
 
 @jax.custom_jvp
 def _global_norm(leaves: list[jax.Array]) -> jax.Array:
-    if _is_small(leaves):  # a branch would cost more than the sums
+    # A branch would cost more than the sums of a small tree, and it cannot be cut into layers.
+    if _is_small(leaves) or placement.by_layer.value:
         return _careful(leaves)
     return lax.platform_dependent(leaves, cpu=_hopeful, default=_careful)  # type: ignore[no-any-return]
 
 
 @_global_norm.defjvp
-def _global_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _global_norm_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     length = _global_norm(*primals)
     directions = [quotient(placement.widen(x), length) for x in primals[0]]
     return length, dot(directions, [placement.widen(t) for t in tangents[0]])
@@ -196,10 +209,10 @@ def _global_norm_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
 @jax.jit
 def _compiled_global_norm(leaves: list[jax.Array]) -> jax.Array:
     # Small leaves are measured together: a thousand reductions take seconds to compile.
-    batches: dict[Any, list[jax.Array]] = {}
+    batches: dict[DTypeLike, list[jax.Array]] = {}
     parts = []
     for x in leaves:
-        if x.size <= _SMALL_LEAF and not placement.on_mesh(x):
+        if x.size <= _SMALL_LEAF and not placement.may_be_split(x):
             batches.setdefault(x.dtype, []).append(x)
         else:
             parts.append(x)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.numerics import xla
+from gradtx.numerics import placement, xla
+from gradtx.trees import PyTree
 
 _HUGE = 2**28  # on an accelerator, leaves of this many elements are updated one after another
 _LARGE = 2**16  # or of this many, under a rule that measures each leaf
@@ -16,7 +16,7 @@ _FEW_LEAVES = 32  # if it has at most this many, since waiting leaves share fewe
 _ONE_THREAD = 8  # up to this many kernels that are ready at once need no waiting
 
 
-def is_tiny(params: Collection[Any], state: Any, takes_sums: bool) -> bool:
+def is_tiny(params: Collection[PyTree], state: PyTree, takes_sums: bool) -> bool:
     """Whether a CPU should take the leaves in turn. Each array of `state` stands for a kernel."""
     arrays = [x for x in params if x is not None]
     return (
@@ -29,13 +29,14 @@ def is_tiny(params: Collection[Any], state: Any, takes_sums: bool) -> bool:
 class Order:
     """Call `wait` before each leaf's work, and `done` after it."""
 
-    def __init__(self, params: Collection[Any], state: Any, takes_sums: bool) -> None:
+    def __init__(self, params: Collection[PyTree], state: PyTree, takes_sums: bool) -> None:
         self.is_tiny, self.takes_sums = is_tiny(params, state, takes_sums), takes_sums
-        # Merged kernels hold all their results at once, and with sums they are not in place.
+        # XLA merges the kernels of equal leaves. A merged kernel that also sums needs new memory
+        # for all its results, so smaller leaves take turns then.
         self.large = _LARGE if takes_sums else _HUGE
         self.earlier: list[jax.Array] = []
 
-    def wait(self, shape: tuple[int, ...], inputs: Any, param: Any, state: Any) -> tuple[Any, ...]:
+    def wait(self, shape: tuple[int, ...], inputs: PyTree, param: PyTree, state: PyTree) -> PyTree:
         if self.earlier and self.is_tiny and self.takes_sums:
             inputs, param = xla.in_turn(self.earlier[-1], (inputs, param))
         elif self.earlier and self.is_tiny:
@@ -44,7 +45,9 @@ class Order:
             state = xla.after(self.earlier, state)
         return inputs, param, state
 
-    def done(self, shape: tuple[int, ...], written: Any) -> None:
+    def done(self, shape: tuple[int, ...], written: PyTree) -> None:
+        if placement.by_layer.value:  # `update_in_backward` chooses the order itself
+            return
         if self.is_tiny:
             numbers = list(filter(_has_a_first_number, jax.tree.leaves(written)))
             self.earlier = numbers or self.earlier
@@ -52,7 +55,7 @@ class Order:
             self.earlier = jax.tree.leaves(written)
 
 
-def _has_a_first_number(x: Any) -> bool:
-    """On a mesh, reading it would take a collective, or make the reader differ by device."""
+def _has_a_first_number(x: PyTree) -> bool:
+    """Whether `xla.in_turn` can wait for `x`. On a mesh, that would take a collective."""
     is_number = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number)
     return bool(is_number and x.size and jax.typeof(x).sharding.mesh.empty)

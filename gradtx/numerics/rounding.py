@@ -1,15 +1,15 @@
 """Rounding float32 to a low-precision float: to the nearest value, or at random without bias."""
 
 import functools
-import math
 import zlib
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import xla
 
@@ -20,7 +20,7 @@ def name_hash(name: str) -> np.uint32:
     return np.uint32(zlib.crc32(name.encode()))
 
 
-def mix(x: jax.Array) -> jax.Array:
+def mix(x: Array) -> Array:
     """An integer hash: two rounds of MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -29,54 +29,51 @@ def mix(x: jax.Array) -> jax.Array:
 class Seed(NamedTuple):
     """One leaf's seed, as an entry of a vector: a GPU would spend a kernel on each one alone."""
 
-    seeds: jax.Array
-    position: Any
-    first_layer: Any = None  # a slice that starts there gets its share of the whole leaf's bits
+    seeds: Array
+    position: np.int32
 
-    def value(self, shape: tuple[int, ...]) -> jax.Array:
-        own = xla.entry(self.seeds, self.position)
-        if self.first_layer is None:
-            return own  # type: ignore[no-any-return]
-        stride = np.uint32(_STRIDE * math.prod(shape[1:]) % 2**32)
-        return own + self.first_layer.astype(jnp.uint32) * stride  # type: ignore[no-any-return]
+    def value(self) -> Array:
+        return xla.entry(self.seeds, self.position)  # type: ignore[no-any-return]
 
 
-def leaf_seeds(step: jax.Array, seed: Any, names: Collection[str]) -> dict[str, Seed]:
+def leaf_seeds(step: Array, seed: Array | int, names: Collection[str]) -> dict[str, Seed]:
     """The seed of each leaf at this step."""
     now = mix(mix(step.astype(jnp.uint32) + 1) ^ jnp.uint32(seed))
     seeds = now ^ np.array([name_hash(name) for name in names], np.uint32)
     return {name: Seed(seeds, np.int32(position)) for position, name in enumerate(names)}
 
 
-def leaf_keys(seed: Any, counts: jax.Array, names: Collection[str]) -> jax.Array:
+def leaf_keys(seed: ArrayLike, counts: Array, names: Collection[str]) -> Array:
     """A PRNG key for each leaf, from its name and from the steps that it has taken."""
     if jnp.issubdtype(jax.typeof(seed).dtype, jnp.signedinteger):
         seed = jax.random.key(seed)
     elif not jnp.issubdtype(jax.typeof(seed).dtype, jax.dtypes.prng_key):
-        seed = jax.random.wrap_key_data(seed)
+        seed = jax.random.wrap_key_data(jnp.asarray(seed))
 
-    def key(count: jax.Array, name: Any) -> jax.Array:
+    def key(count: Array, name: ArrayLike) -> Array:
         return jax.random.fold_in(jax.random.fold_in(seed, count), name)
 
     hashes = np.array([name_hash(name) for name in names or [""]], np.uint32)
-    return jax.vmap(key)(jnp.broadcast_to(counts, hashes.shape), hashes)
+    return jax.vmap(key)(counts, hashes)
 
 
-def random_bits(shape: tuple[int, ...], seed: jax.Array, stream: Any = 1) -> Any:
+def random_bits(shape: tuple[int, ...], seed: ArrayLike, stream: np.uint32 | int = 1) -> Array:
     """32 bits per element from its index alone, so equal on every replica and under any sharding.
 
     The high bits are the good ones. Streams of one seed share all but the last multiplication.
     Not `jax.random`: Threefry costs more than all the rest of a step.
     """
     along = [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
-    # The first index, but varying along all axes: a GPU would spend a kernel on each axis alone.
+    # This equals along[0], but depends on every axis, so a GPU spends no kernel on it alone.
     index = functools.reduce(jnp.subtract, along[1:], sum(along, jnp.uint32(0)))
     for size, each in zip(shape[1:], along[1:], strict=True):
         index = index * np.uint32(size) + each
     return mix(index * np.uint32(_STRIDE) + seed) * (stream | np.uint32(1))
 
 
-def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: Any) -> jax.Array:
+def _on_subnormal_grid(
+    x: Array, rounded: Array, dtype: DTypeLike, to_whole: Callable[[Array], Array]
+) -> Array:
     """Mends `rounded` where `x` is subnormal in `dtype`, as float16 is below 6e-5."""
     info = jnp.finfo(dtype)
     if info.nexp == 8:
@@ -85,7 +82,7 @@ def _on_subnormal_grid(x: jax.Array, rounded: jax.Array, dtype: Any, to_whole: A
     return jnp.where(jnp.abs(x) < float(info.smallest_normal), to_whole(x / gap) * gap, rounded)
 
 
-def nearest(x: jax.Array, dtype: Any) -> jax.Array:
+def nearest(x: Array, dtype: DTypeLike) -> Array:
     """The nearest value of `dtype`, as float32. XLA may delete a plain round trip of casts."""
     info = jnp.finfo(dtype)
     if _has_infinity(dtype):
@@ -95,18 +92,18 @@ def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     return _on_subnormal_grid(x, rounded, dtype, jnp.round)
 
 
-def _has_infinity(dtype: Any) -> bool:
+def _has_infinity(dtype: DTypeLike) -> bool:
     return bool(np.isinf(np.float32(np.inf).astype(dtype)))
 
 
-def _saturated(x: jax.Array, dtype: Any) -> jax.Array:
+def _saturated(x: Array, dtype: DTypeLike) -> Array:
     """A float8 format with no infinity would turn what passes its largest value into NaN."""
     largest = float(jnp.finfo(dtype).max)
     return x if _has_infinity(dtype) else jnp.clip(x, -largest, largest)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def stochastic(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
+def stochastic(x: Array, dtype: DTypeLike, bits: Array) -> Array:
     """One of the two neighbours of `x` in `dtype`, such that the mean is `x`."""
     dropped = 23 - jnp.finfo(dtype).nmant
     exact = lax.bitcast_convert_type(x, jnp.uint32)
@@ -120,5 +117,7 @@ def stochastic(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
 
 
 @stochastic.defjvp
-def _as_if_exact(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _as_if_exact(
+    dtype: DTypeLike, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     return stochastic(primals[0], dtype, primals[1]), tangents[0].astype(dtype)

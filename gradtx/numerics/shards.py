@@ -1,7 +1,7 @@
 """Sums and norms of arrays that are cut into parts, as the shards of `shard_map` are."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,42 +12,38 @@ from gradtx.arguments.glossary import documented
 from gradtx.numerics import norms, placement
 from gradtx.trees import PyTree
 
-Axes = tuple[str, ...]
+type Axes = tuple[str, ...]
+type Measure = Literal["norm", "rms", "sum", "max"]
 
 
 def axis_names(shards: str | Iterable[str]) -> Axes:
     return (shards,) if isinstance(shards, str) else tuple(shards)
 
 
-def together(kind: str, parts: Sequence[Any]) -> jax.Array:
-    """The "norm" or "sum" of a whole, from those of its parts."""
-    if len(parts) == 1:
-        return parts[0]  # type: ignore[no-any-return]
-    return norms.tree_norm(parts) if kind == "norm" else norms.add_up(parts)
+def _local(kind: Measure, arrays: Sequence[jax.Array]) -> jax.Array:
+    if kind == "norm":
+        return norms.tree_norm(arrays)
+    if kind == "max":
+        return jnp.array([0.0, *(jnp.abs(placement.widen(x)).max() for x in arrays)]).max()
+    return norms.add_up([jnp.sum(placement.widen(x).real) for x in arrays])
 
 
-def _over_devices(kind: str, local: jax.Array, axes: Axes) -> Any:
-    if not axes:
-        return local
-    if kind == "sum":
-        return lax.psum(local, axes)
+def _over_devices(kind: Measure, local: jax.Array, axes: Axes) -> jax.Array:
+    if kind != "norm":
+        return lax.psum(local, axes) if kind == "sum" else lax.pmax(local, axes)  # type: ignore[no-any-return]
     unit = lax.pmax(lax.stop_gradient(local), axes)
     unit = jnp.where((unit > 0) & jnp.isfinite(unit), unit, 1)
     return unit * norms.root(lax.psum((local / unit) ** 2, axes))
 
 
-def measure(kind: str, terms: Iterable[tuple[Any, Axes]]) -> jax.Array:
-    """The "norm" or "sum" of arrays, each given with the mesh axes over which it is sharded."""
-    alike: dict[Axes, list[Any]] = {}
+def measure(kind: Measure, terms: Iterable[tuple[jax.Array, Axes]]) -> jax.Array:
+    """The "norm", "sum" or "max" of arrays, each given with the mesh axes that it is split over."""
+    alike: dict[Axes, list[jax.Array]] = {}
     for x, axes in terms:
         alike.setdefault(axes, []).append(x)
-
-    def local(arrays: list[Any]) -> jax.Array:
-        if kind == "norm":
-            return norms.tree_norm(arrays)
-        return norms.add_up([jnp.sum(placement.widen(x).real) for x in arrays])
-
-    return together(kind, [_over_devices(kind, local(x), axes) for axes, x in alike.items()])
+    local = {axes: _local(kind, arrays) for axes, arrays in alike.items()}
+    parts = [_over_devices(kind, x, axes) if axes else x for axes, x in local.items()]
+    return parts[0] if len(parts) == 1 else _local(kind, parts)
 
 
 @documented

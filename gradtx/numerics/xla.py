@@ -4,36 +4,43 @@ tests/numerics/test_xla.py pins what they save on a CPU, and `make audit ROWS=--
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
+
+from gradtx.numerics import placement
+from gradtx.trees import PyTree
 
 _FILLS_A_GPU = 2**21
 
 
-def _on_cpu(x: Any) -> Any:
+def _tied[T](barrier: Callable[[PyTree], PyTree], x: T) -> T:
+    """`barrier(x)`. To be cut into layers, though, each array needs a barrier of its own."""
+    return jax.tree.map(barrier, x) if placement.by_layer.value else barrier(x)  # type: ignore[no-any-return]
+
+
+def _on_cpu(x: PyTree) -> PyTree:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
-def _opaque_truth(x: jax.Array) -> jax.Array:
-    """XLA cannot see that this is true, so it needs `x`. LLVM can, so it takes no time."""
-    return (x == 0) | (x != 0)
+def _off_cpu(x: PyTree) -> PyTree:
+    return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
-def stored(x: Any) -> Any:
-    """`x`, which a CPU writes to memory once and then reads, where it would compute it again.
+def stored[T](x: T) -> T:
+    """`x`, which a CPU writes to memory once, so that its readers do not compute it again.
 
-    The CPU has no kernels with several outputs. A reader that recomputed a new state value would
-    need the old one, which then could not be overwritten in place.
+    Use it on a new buffer that the update is made from. A reader that computed it again would need
+    the old buffer, which then could not be overwritten in place.
     """
-    return _on_cpu(x)
+    return _tied(_on_cpu, x)
 
 
 @jax.jit
-def entry(vector: jax.Array, position: Any) -> jax.Array:
+def entry(vector: jax.Array, position: jax.Array) -> jax.Array:
     """`vector[position]`. A CPU kernel takes the position as an argument, so leaves share it."""
     position = _on_cpu(position.astype(jnp.uint32))  # a signed one would be checked for < 0
     if position.ndim:
@@ -52,17 +59,17 @@ def split(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
     return lax.platform_dependent(flat, cpu=by_offsets, default=lambda x: list(lax.split(x, sizes)))  # type: ignore[no-any-return]
 
 
-def unfused(x: Any) -> Any:
-    """`x`, computed by a kernel of its own, so that no reader's kernel repeats the work."""
-    return lax.optimization_barrier(x)
+def unfused[T](x: T) -> T:
+    """`x`, computed by a kernel of its own on any device, so that no reader repeats the work."""
+    return _tied(lax.optimization_barrier, x)
 
 
-def ahead(tree: Any) -> Any:
+def ahead(tree: PyTree) -> PyTree:
     """`tree`, whose arrays an accelerator computes first, so that their sources can be reused."""
     leaves, structure = jax.tree.flatten(tree)
     if not (arrays := {at: x for at, x in enumerate(leaves) if isinstance(x, jax.Array)}):
         return tree
-    arrays = lax.platform_dependent(arrays, cpu=lambda x: x, default=lax.optimization_barrier)
+    arrays = _tied(_off_cpu, arrays)
     return jax.tree.unflatten(structure, [arrays.get(at, x) for at, x in enumerate(leaves)])
 
 
@@ -75,7 +82,7 @@ def distinct(x: jax.Array, step: jax.Array) -> jax.Array:
     return x * (step >= 0).astype(x.dtype)
 
 
-def computed(x: Any, old: jax.Array, next_step: jax.Array) -> jax.Array:
+def computed(x: ArrayLike, old: jax.Array, next_step: jax.Array) -> jax.Array:
     """`x`, written over `old`. For a bare constant, every step would allocate a new array.
 
     On a GPU, the kernel that counts the step then writes it too.
@@ -117,7 +124,7 @@ def row_maximum(x: jax.Array) -> jax.Array:
         return plain(unfused(plain(x.reshape(*x.shape[:-1], -1, stretch))))
 
     def in_one_loop(x: jax.Array) -> jax.Array:
-        zeros, both = (np.int32(0),) * 2, lambda a, b: tuple(map(lax.max, a, b))
+        zeros, both = (np.int32(0),) * 2, lambda a, b: tuple(map(lax.max, a, b, strict=False))
         return lax.max(*lax.reduce((x, x), zeros, both, (x.ndim - 1,)))
 
     is_small = stretch and x.size < _FILLS_A_GPU * devices and not any(jax.typeof(x).sharding.spec)
@@ -128,7 +135,7 @@ def row_maximum(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, **ways, default=plain)  # type: ignore[no-any-return]
 
 
-def after(earlier: Any, x: Any) -> Any:
+def after(earlier: PyTree, x: PyTree) -> PyTree:
     """`x`, which an accelerator reads only once `earlier` has been written.
 
     XLA merges the kernels of equal leaves, whose results are then all in memory at once.
@@ -137,7 +144,7 @@ def after(earlier: Any, x: Any) -> Any:
     return lax.platform_dependent(x, earlier, cpu=lambda x, _: x, default=later)
 
 
-def in_turn(earlier: jax.Array, x: Any) -> Any:
+def in_turn(earlier: jax.Array, x: PyTree) -> PyTree:
     """The tree `x`, which a CPU reads only once `earlier` has been written.
 
     With more than eight kernels ready to run, XLA wakes its other threads. That takes longer than
@@ -149,25 +156,12 @@ def in_turn(earlier: jax.Array, x: Any) -> Any:
 
 
 @jax.custom_batching.custom_vmap
-def _truth_after(x: jax.Array) -> Any:
-    return lax.platform_dependent(x, cpu=_opaque_truth, default=lambda _: np.True_)
+def _truth_after(x: jax.Array) -> PyTree:
+    # Always true. XLA cannot prove that, so it waits for `x`. LLVM can, so it costs no time.
+    return lax.platform_dependent(x, cpu=lambda x: (x == 0) | (x != 0), default=lambda _: np.True_)
 
 
 @_truth_after.def_vmap
-def _no_waiting(size: int, is_batched: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+def _no_waiting(size: int, is_batched: object, x: jax.Array) -> tuple[jax.Array, bool]:
     """A leaf that waited for a batched one would become batched too."""
     return jnp.array(True), False
-
-
-def copied_out(read: Callable[[], Any], index: jax.Array) -> Any:
-    """`read()`, which a CPU has finished before anything that follows from it begins.
-
-    A kernel that read a slice of a stack while another wrote to it would cost a copy of the whole
-    stack. Older compilers see through a barrier, but not through a loop that runs once.
-    """
-
-    def in_a_loop() -> Any:
-        blank = jax.tree.map(jnp.zeros_like, read())
-        return lax.fori_loop(0, (index >= 0).astype(int), lambda *_: read(), blank)
-
-    return lax.platform_dependent(cpu=in_a_loop, default=read)

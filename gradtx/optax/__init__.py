@@ -1,11 +1,20 @@
-"""Optax's names, for whole programs: `import gradtx.optax as optax`.
+"""Optax, for whole programs: `import gradtx.optax as optax`.
 
-A name is gradtx's own wherever that does what Optax's does. Every other one comes from the
-installed Optax.
+Every name is Optax's, and so is every state. gradtx computes the steps wherever it can.
 """
 
-from gradtx.optax import contrib, schedules, transforms, tree, tree_utils  # noqa: F401
-from gradtx.optax.installed import handing_through
-from gradtx.optax.names import OWN
+import functools
+import sys
 
-__getattr__, __dir__ = handing_through("", OWN)
+try:
+    import optax as _optax
+except ModuleNotFoundError as error:
+    error.add_note("gradtx.optax needs Optax. Install gradtx with its extra, [optax].")
+    raise
+
+from gradtx.optax import names as _names
+from gradtx.optax import pickles as _pickles
+
+_names.add_submodules()
+sys.modules.update({f"{__name__}.state": _pickles, f"{__name__}.nesting": _pickles})
+__getattr__, __dir__ = functools.partial(_names.seen, _optax), _optax.__dir__

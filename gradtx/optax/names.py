@@ -1,60 +1,92 @@
-"""The names of Optax's top level for which gradtx has its own."""
+"""Optax's modules, seen with switched constructors in the places of its own."""
 
-from typing import Any
+import functools
+import inspect
+import sys
+import types
+
+import optax
 
 import gradtx
-from gradtx.optax import tree, wrappers
-from gradtx.optax.installed import IS_INSTALLED
-from gradtx.optax.pair import standing_in
+from gradtx.arguments.calls import Call, Function
+from gradtx.core.pair import GradientTransformation
+from gradtx.optax import containers, gates, natives, pair
+from gradtx.optax.computed import Computed
+from gradtx.optax.parts import Part
+from gradtx.schedules import CalledSchedule
 
-_AS_THEY_ARE = """apply_updates global_norm Params Updates Schedule ScalarOrSchedule
-constant_schedule cosine_decay_schedule cosine_onecycle_schedule exponential_decay join_schedules
-linear_onecycle_schedule linear_schedule piecewise_constant_schedule piecewise_interpolate_schedule
-polynomial_schedule sgdr_schedule warmup_constant_schedule warmup_cosine_decay_schedule
-warmup_exponential_decay_schedule"""
-
-_CONSTRUCTORS = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw amsgrad fromage
-lamb lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent polyak_sgd radam
-rmsprop sgd sign_sgd signum sm3 yogi
-adaptive_grad_clip add_decayed_weights centralize chain clip clip_by_block_rms clip_by_global_norm
-ema identity scale scale_by_adam scale_by_factored_rms scale_by_learning_rate
-scale_by_param_block_rms scale_by_rms scale_by_rss scale_by_schedule scale_by_sign
-scale_by_trust_ratio set_to_zero trace"""
+_PAIRS = optax.GradientTransformation, optax.GradientTransformationExtraArgs
+_UNANNOTATED = ("scale_by_factored_rms", "dog", "dowg")
+# These run a function of the user's, which has to see what it would in Optax.
+_LEFT_ALONE = ("stateless", "stateless_with_tree_map", "with_extra_args_support")
 
 
-def _adan(
-    learning_rate: Any,
-    b1: Any = 0.98,
-    b2: Any = 0.92,
-    b3: Any = 0.99,
-    eps: Any = 1e-8,
-    eps_root: Any = 1e-8,
-    weight_decay: Any = 0.0,
-    mask: Any = None,
-) -> Any:
-    """`gradtx.adan`, with the difference of gradients weighted by 1 - b2 as in Optax."""
-    arguments = learning_rate, b1, b2, b3, eps, eps_root, weight_decay, mask
-    return gradtx.adan(*arguments, difference_weight=1 - b2)
+def _returned(function: object) -> object:
+    """The annotation of a function's result."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.get_annotations(function).get("return") if inspect.isfunction(function) else None
 
 
-OWN: dict[str, Any] = {
-    **{name: getattr(gradtx, name) for name in _AS_THEY_ARE.split()},
-    **{name: standing_in(name, getattr(gradtx, name)) for name in _CONSTRUCTORS.split()},
-    **{
-        name: standing_in(name, getattr(wrappers, name))
-        for name in ("apply_if_finite", "named_chain", "freeze", "selective_transform")
-    },
-    "masked": standing_in("masked", gradtx.masked, mask_compatible_extra_args=False),
-    **{
-        name: standing_in(name, gradtx.partition, mask_compatible_extra_args=False)
-        for name in ("partition", "multi_transform")
-    },
-    "adan": standing_in("adan", _adan),
-    "MultiSteps": wrappers.MultiSteps,
-    "inject_hyperparams": wrappers.inject_hyperparams,
-    "value_and_grad_from_state": wrappers.value_and_grad_from_state,
-    "tree_map_params": tree.map_params,
-    "OptState": Any,
-}
-if not IS_INSTALLED:
-    OWN["GradientTransformation"] = gradtx.GradientTransformation
+def _part(name: str, original: Function, call: Call) -> Part:
+    if name == "apply_if_finite":
+        return gates.Guarded(**call.arguments)
+    if name in containers.ARRANGERS:
+        return containers.Container(original, call, containers.ARRANGERS[name])
+    if name in natives.NATIVES:
+        return Computed(original, call, name)
+    return containers.HandedThrough(original, call)
+
+
+def _standing_in(module: str, name: str, original: Function) -> Function:
+    @functools.wraps(original)
+    def construct(*args: object, **kwargs: object) -> GradientTransformation | CalledSchedule:
+        call = Call(construct, args, kwargs, checks=False)
+        if _returned(original) != optax.Schedule:
+            return pair.switched(call, _part(name, original, call))
+        return CalledSchedule(call, original(*call.args, **call.kwargs))  # so that it pickles
+
+    construct.__module__, construct.__name__, construct.__qualname__ = (
+        f"gradtx.{module}",
+        name,
+        name,
+    )
+    return construct
+
+
+def _replacements() -> dict[int, object]:
+    """By the identity of Optax's object, since most have several names."""
+    own = {"MultiSteps": gates.MultiSteps, "inject_hyperparams": containers.inject_hyperparams}
+    own |= {"apply_updates": pair.apply_updates, "global_norm": gradtx.global_norm}
+    found: dict[int, object] = {id(getattr(optax, name)): x for name, x in own.items()}
+    for module in (optax, optax.contrib, optax.schedules, optax.transforms):
+        for name, x in vars(module).items():
+            is_wanted = name in _UNANNOTATED or _returned(x) in (*_PAIRS, optax.Schedule)
+            if is_wanted and name not in _LEFT_ALONE:
+                found.setdefault(id(x), _standing_in(module.__name__, name, x))
+    return found
+
+
+_REPLACEMENTS = _replacements()
+
+
+def seen(original: types.ModuleType, name: str) -> object:
+    """What the stand-in of one of Optax's modules has under `name`."""
+    if name.startswith("__") and name not in ("__all__", "__version__"):
+        raise AttributeError(name)
+    x = getattr(original, name)
+    if isinstance(x, types.ModuleType):
+        return sys.modules.get(f"gradtx.{x.__name__}", x)
+    return _REPLACEMENTS.get(id(x), x)
+
+
+def add_submodules() -> None:
+    """Makes `import gradtx.optax.losses` and the like work, for each module that Optax loads."""
+    for name, original in list(sys.modules.items()):
+        if name.startswith("optax."):
+            module = sys.modules[f"gradtx.{name}"] = types.ModuleType(
+                f"gradtx.{name}", original.__doc__
+            )
+            vars(module).update(
+                __getattr__=functools.partial(seen, original), __dir__=original.__dir__, __path__=[]
+            )

@@ -1,18 +1,12 @@
 """Optimizers that change one thing about Adam."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Decay, Finite, NonNegative
-from gradtx.core.combinators import along, chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.numerics.norms import quotient
-from gradtx.selectors import Selector
+from gradtx import GradientTransformation, Schedule, along, chain, compress, fork, identity, piece
+from gradtx.extend import Decay, Finite, NonNegative, Number, Selector, composition, quotient
 from gradtx.transforms.adaptive import adam_moments, corrected, ema, scale_by_rms
-from gradtx.transforms.compression import compress, stored_as
 from gradtx.transforms.corrections import bias_correction, nesterov_correction
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.denominators import (
@@ -29,7 +23,7 @@ from gradtx.transforms.moments import (
     second_moment,
 )
 from gradtx.transforms.scaling import scale_by_learning_rate
-from gradtx.transforms.shorthand import join_per_element
+from gradtx.transforms.shorthand import join_per_element, stored_as
 
 
 def _ratio(m: Array, v: Array) -> Array:
@@ -40,8 +34,8 @@ def _surprise(g: Array, m: Array) -> Array:
     return g - m
 
 
-def _plus_extra(m: Array, extra: Array, weight: Any) -> Array:
-    return m + weight * extra  # type: ignore[no-any-return]
+def _plus_extra(m: Array, extra: Array, weight: Number) -> Array:
+    return m + weight * extra
 
 
 def _fourth_root(count: Array) -> Array:
@@ -246,7 +240,7 @@ def ademamix(
     alpha: NonNegative = 5.0,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
 ) -> GradientTransformation:
@@ -282,11 +276,11 @@ def adopt(
     b1: Decay = 0.9,
     b2: Decay = 0.9999,
     eps: NonNegative = 1e-6,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
     use_clipping: bool = True,
-    clip_value_fn: Callable[[Array], Any] | None = None,
+    clip_value_fn: Schedule | None = None,
 ) -> GradientTransformation:
     """ADOPT (Taniguchi et al., 2024): a reordered Adam that converges with any `b2`.
 

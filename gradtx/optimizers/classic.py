@@ -1,15 +1,11 @@
 """SGD, AdaGrad, RMSProp and Adam."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Decay, Factor, NonNegative, is_zero
-from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.numerics.norms import square
-from gradtx.selectors import Selector
+from gradtx import GradientTransformation, chain, compress, fork, identity, piece
+from gradtx.extend import Decay, Factor, NonNegative, Selector, composition, is_zero, square
 from gradtx.transforms.adaptive import (
     corrected,
     divide,
@@ -18,14 +14,15 @@ from gradtx.transforms.adaptive import (
     scale_by_rms,
     scale_by_rss,
 )
-from gradtx.transforms.compression import compress
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.moments import divide_by_root, running_maximum, second_moment, trace
 from gradtx.transforms.scaling import scale_by_learning_rate
 from gradtx.transforms.shorthand import join_per_element
 
 
-def heavy_ball(momentum: Any, nesterov: bool, dtype: Any = None) -> GradientTransformation:
+def heavy_ball(
+    momentum: Decay | None, nesterov: bool, dtype: DTypeLike | None = None
+) -> GradientTransformation:
     if nesterov and (momentum is None or is_zero(momentum)):
         raise ValueError(f"nesterov=True needs momentum, such as 0.9, but got momentum={momentum}.")
     return identity() if momentum is None else trace(momentum, nesterov, dtype)
@@ -36,7 +33,7 @@ def sgd(
     learning_rate: NonNegative,
     momentum: Decay | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """Gradient descent, with optional momentum. It suits convolutional nets trained for long.
 
@@ -140,7 +137,7 @@ def adam(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
@@ -168,7 +165,7 @@ def adamw(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: NonNegative = 1e-4,
     mask: Selector = None,
     *,
@@ -202,7 +199,7 @@ def nadam(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = True,
 ) -> GradientTransformation:
@@ -228,7 +225,7 @@ def nadamw(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: NonNegative = 1e-4,
     mask: Selector = None,
     *,
@@ -256,7 +253,7 @@ def amsgrad(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
     *,

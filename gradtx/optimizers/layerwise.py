@@ -1,16 +1,22 @@
 """Optimizers that measure whole layers, or their rows and columns."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Count, Decay, Limit, NonNegative, Positive, Steps
-from gradtx.core.combinators import chain, identity, on
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.core.pieces import leafwise
+from gradtx import GradientTransformation, Hyperparameter, chain, identity, leafwise, piece
+from gradtx.extend import (
+    Count,
+    Decay,
+    Limit,
+    NonNegative,
+    Number,
+    Positive,
+    Selector,
+    Steps,
+    composition,
+)
 from gradtx.optimizers.classic import heavy_ball
-from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import ema, scale_by_adam
 from gradtx.transforms.clipping import clip_by_block_rms
 from gradtx.transforms.decay import add_decayed_weights
@@ -26,6 +32,7 @@ from gradtx.transforms.scaling import (
     scale_by_param_block_rms,
     scale_by_trust_ratio,
 )
+from gradtx.transforms.shorthand import on
 
 
 @composition
@@ -95,10 +102,10 @@ def lars(
     )
 
 
-def _step_and_shrink(u: Array, param: Array, learning_rate: Any) -> Array:
+def _step_and_shrink(u: Array, param: Array, rate: Number) -> Array:
     """(p - rate · u) / √(1 + rate²) - p, without the cancellation."""
-    growth = (1 + learning_rate**2) ** 0.5
-    return -learning_rate / growth * (u + learning_rate / (1 + growth) * param)  # type: ignore[no-any-return]
+    growth = (1 + rate**2) ** 0.5
+    return -rate / growth * (u + rate / (1 + growth) * param)
 
 
 @piece
@@ -117,7 +124,9 @@ def fromage(learning_rate: NonNegative, min_norm: NonNegative = 1e-6) -> Gradien
     """
     return chain(
         scale_by_trust_ratio(min_norm),
-        leafwise(_step_and_shrink, elementwise=True, learning_rate=learning_rate),
+        leafwise(
+            _step_and_shrink, elementwise=True, rate=Hyperparameter(learning_rate, "learning_rate")
+        ),
     )
 
 
@@ -161,7 +170,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: Limit | None = 1.0,
     momentum: Decay | None = None,
-    dtype_momentum: Any = jnp.float32,
+    dtype_momentum: DTypeLike = jnp.float32,
     weight_decay_rate: NonNegative | None = None,
     eps: NonNegative = 1e-30,
     factored: bool = True,

@@ -3,37 +3,33 @@
 Their steps are sized like AdamW's, so its learning rate and weight decay are a good start.
 """
 
-from typing import Any
-
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Count, Decay, NonNegative, Positive
-from gradtx.core.combinators import along, chain, fork, identity
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.selectors import Selector
+from gradtx import GradientTransformation, along, chain, fork, identity, piece
+from gradtx.extend import AxesBySelector, Count, Decay, NonNegative, Positive, Selector, route
 from gradtx.transforms.adaptive import corrected, scale_by_adam
-from gradtx.transforms.compression import stored_as
 from gradtx.transforms.corrections import nesterov_correction
 from gradtx.transforms.decay import add_decayed_weights
-from gradtx.transforms.matrix.axes import AxesBySelector
-from gradtx.transforms.matrix.kronecker import in_eigenbasis, scale_by_shampoo
-from gradtx.transforms.matrix.orthogonal import Portion, orthogonalize, scale_by_shape
-from gradtx.transforms.matrix.rows import drain_largest_rows, normalize_rows
+from gradtx.transforms.kronecker import in_eigenbasis, scale_by_shampoo
 from gradtx.transforms.moments import divide_by_root, momentum, second_moment
+from gradtx.transforms.orthogonal import Coefficients, Portion, orthogonalize, scale_by_shape
+from gradtx.transforms.rows import drain_largest_rows, normalize_rows
 from gradtx.transforms.scaling import graft, scale_by_learning_rate
-from gradtx.transforms.shorthand import join_per_element
-from gradtx.wrappers.routing import route
+from gradtx.transforms.shorthand import join_per_element, stored_as
 
 
-def _decay_and_rate(weight_decay: Any, mask: Selector, learning_rate: Any) -> Any:
-    return chain(add_decayed_weights(weight_decay, mask), scale_by_learning_rate(learning_rate))
+def _decay_and_rate(
+    decay: NonNegative, mask: Selector, rate: NonNegative
+) -> GradientTransformation:
+    return chain(add_decayed_weights(decay, mask), scale_by_learning_rate(rate))
 
 
 def _branch_m(m: Array) -> Array:
     return m
 
 
-def _momentum(beta: Any, nesterov: bool, dtype: Any) -> GradientTransformation:
+def _momentum(beta: Decay, nesterov: bool, dtype: DTypeLike | None) -> GradientTransformation:
     """No plain bias correction: a polar factor does not depend on the size of its matrix."""
     m = stored_as(dtype, momentum(beta))
     return chain(fork(m=m, g=identity()), nesterov_correction(beta)) if nesterov else fork(m=m)
@@ -42,13 +38,13 @@ def _momentum(beta: Any, nesterov: bool, dtype: Any) -> GradientTransformation:
 @piece
 def muon(
     learning_rate: NonNegative,
-    ns_coeffs: Any = None,
+    ns_coeffs: Coefficients | None = None,
     ns_steps: Count = 5,
     beta: Decay = 0.95,
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
     weight_decay_mask: Selector = None,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = True,
     adam_b1: Decay = 0.9,

@@ -1,12 +1,10 @@
 """Gradient descent with something added: noise, or a guess at the next gradient."""
 
-from typing import Any
-
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.arguments.checks import Decay, Finite, NonNegative
-from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition, piece
+from gradtx import GradientTransformation, chain, fork, identity, piece
+from gradtx.extend import Decay, Finite, NonNegative, Number, composition
 from gradtx.transforms.adaptive import scale_by_adam
 from gradtx.transforms.moments import difference
 from gradtx.transforms.noise import add_noise
@@ -16,7 +14,10 @@ from gradtx.transforms.shorthand import join_per_element
 
 @composition
 def noisy_sgd(
-    learning_rate: NonNegative, eta: NonNegative = 0.01, gamma: NonNegative = 0.55, key: Any = None
+    learning_rate: NonNegative,
+    eta: NonNegative = 0.01,
+    gamma: NonNegative = 0.55,
+    key: ArrayLike | None = None,
 ) -> GradientTransformation:
     """SGD with Gaussian noise that fades, to escape poor starts (Neelakantan et al., 2015).
 
@@ -36,8 +37,8 @@ def noisy_sgd(
     return chain(add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
 
 
-def _extrapolate(g: Array, change: Array, alpha: Any, beta: Any) -> Array:
-    return alpha * g + beta * change  # type: ignore[no-any-return]
+def _extrapolate(g: Array, change: Array, alpha: Number, beta: Number) -> Array:
+    return alpha * g + beta * change
 
 
 @piece
@@ -75,7 +76,7 @@ def optimistic_adam_v2(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     nesterov: bool = True,
 ) -> GradientTransformation:
     """Optimistic Adam (Daskalakis et al., 2018), for min-max games such as GANs.

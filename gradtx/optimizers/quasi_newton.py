@@ -1,8 +1,7 @@
 """L-BFGS."""
 
-from gradtx.arguments.checks import Count, NonNegative
-from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, piece
+from gradtx import GradientTransformation, chain, fork, identity, piece
+from gradtx.extend import Count, NonNegative
 from gradtx.transforms.line_search import wolfe_line_search
 from gradtx.transforms.quasi_newton import scale_by_lbfgs
 from gradtx.transforms.scaling import scale, scale_by_learning_rate

@@ -1,15 +1,22 @@
 """Optimizers that work their step size out for themselves."""
 
-from typing import Any
-
 from jax import Array
 
-from gradtx.arguments.checks import Decay, Divisor, Finite, Limit, NonNegative, Positive, checked
-from gradtx.core.combinators import along, chain, fork, identity
-from gradtx.core.declarations import Buffer
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics.norms import quotient, root, square
-from gradtx.selectors import Selector
+from gradtx import Buffer, GradientTransformation, along, chain, fork, identity, piece
+from gradtx.extend import (
+    Decay,
+    Divisor,
+    Finite,
+    Limit,
+    NonNegative,
+    Number,
+    Positive,
+    Selector,
+    checked,
+    quotient,
+    root,
+    square,
+)
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.distance import estimate_distance
 from gradtx.transforms.moments import Pair, average, momentum, over_root, second_moment
@@ -18,7 +25,7 @@ from gradtx.transforms.shorthand import join_per_element
 from gradtx.transforms.step_sizes import scale_by_polyak
 
 
-def _in_units_of_steps(m: Array, v: Array, steps: Array, rho: Any, eps: Any) -> Pair:
+def _in_units_of_steps(m: Array, v: Array, steps: Array, rho: Number, eps: Number) -> Pair:
     u = root(steps + eps) * over_root(m, v, 0.0, eps)
     # u², but not from u, which XLA would then store.
     return u, average(steps.real, (steps.real + eps) * quotient(square(m), v.real + eps), rho)
@@ -89,7 +96,7 @@ def polyak_sgd(
     )
 
 
-def _divide(m: Array, v: Array, d: Array, eps: Any) -> Array:
+def _divide(m: Array, v: Array, d: Array, eps: Number) -> Array:
     return over_root(m, v, d.real * eps)
 
 

@@ -1,33 +1,31 @@
 """Optimizers that use only the sign of their direction."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import (
+from gradtx import Buffer, GradientTransformation, ScalarOrSchedule, chain, fork, identity, piece
+from gradtx.extend import (
     Decay,
     Divisor,
     Fraction,
     Limit,
     NonNegative,
+    Number,
     Range,
-    ScalarOrSchedule,
+    Selector,
+    composition,
     is_concrete,
 )
-from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.declarations import Buffer
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.selectors import Selector
 from gradtx.transforms.adaptive import ema
 from gradtx.transforms.decay import add_decayed_weights
 from gradtx.transforms.scaling import scale, scale_by_learning_rate, scale_by_sign
 from gradtx.transforms.shorthand import join_per_element, per_element
 
-Memory = Annotated[ScalarOrSchedule, Range("a number in (0, 1)", lambda x: 0 < x < 1)]
-Growth = Annotated[
-    ScalarOrSchedule, Range("a finite number, 1 or more", lambda x: 1 <= x < jnp.inf)
-]
+type Memory = Annotated[ScalarOrSchedule, Range("(0, 1)")]
+type Growth = Annotated[ScalarOrSchedule, Range("[1, inf)")]
 
 
 @composition
@@ -47,7 +45,7 @@ def sign_sgd(learning_rate: NonNegative) -> GradientTransformation:
 
 @composition
 def signum(
-    learning_rate: NonNegative, beta: Decay = 0.9, accumulator_dtype: Any = None
+    learning_rate: NonNegative, beta: Decay = 0.9, accumulator_dtype: DTypeLike | None = None
 ) -> GradientTransformation:
     """Signum (Bernstein et al., 2018): all elements move equally far, against their momentum.
 
@@ -65,9 +63,9 @@ def signum(
     return chain(ema(beta, False, accumulator_dtype), sign_sgd(learning_rate))
 
 
-def _blend(m: Array, g: Array, b1: Any, b2: Any) -> Array:
+def _blend(m: Array, g: Array, b1: Number, b2: Number) -> Array:
     """b1 · (m before g went in) + (1 - b1) · g. Reading the old m would cost a copy of it."""
-    return b1 / b2 * m + (1 - b1 / b2) * g  # type: ignore[no-any-return]
+    return b1 / b2 * m + (1 - b1 / b2) * g
 
 
 @piece
@@ -75,7 +73,7 @@ def lion(
     learning_rate: NonNegative,
     b1: Decay = 0.9,
     b2: Memory = 0.99,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: NonNegative = 1e-3,
     mask: Selector = None,
 ) -> GradientTransformation:
@@ -105,7 +103,7 @@ def lion(
 
 
 def _resilient(
-    sign: Array, size: Array, last: Array, down: Any, up: Any, least: Any, most: Any
+    sign: Array, size: Array, last: Array, down: Number, up: Number, least: Number, most: Number
 ) -> tuple[Array, Array, Array]:
     agreement = (sign * last.conj()).real
     adapted = jnp.clip(size.real * jnp.where(agreement > 0, up, down), least, most)

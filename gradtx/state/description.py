@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -17,24 +17,24 @@ from gradtx.core.foreign import Foreign
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope, Stage
+from gradtx.matrices.axes import Axes
+from gradtx.matrices.routing import Route
 from gradtx.selectors import Tree
 from gradtx.state.table import Description, Row
 from gradtx.storage import layouts
 from gradtx.storage.foreign import owners_in
+from gradtx.storage.keys import MASTER
 from gradtx.storage.store import State
-from gradtx.storage.weights import MASTER
-from gradtx.transforms.matrix.axes import Axes
 from gradtx.transforms.scaling import scale_by_path
 from gradtx.trees import PyTree
 from gradtx.wrappers.groups import Partition, freeze, partition
 from gradtx.wrappers.hyperparameters import injected
-from gradtx.wrappers.routing import Route
 
 _PLUMBING = (chain, masked, named, partition, freeze, injected)
 _UNNAMED = (identity, scale_by_path)  # the second shows as a multiplier
 
 
-def _names(scope: Scope) -> Iterator[tuple[str, Any]]:
+def _names(scope: Scope) -> Iterator[tuple[str, Iterable[str]]]:
     """The stages by the names that the user called them, each with the parameters that it gets."""
     stage, call = scope.stage, getattr(scope.stage, "call", None)
     if isinstance(stage, Foreign):
@@ -66,7 +66,7 @@ def _is_among(stage: Stage, wrapped: list[Stage]) -> bool:
     return stage in wrapped or (isinstance(stage, Foreign) and stage.tx in pairs)
 
 
-def _combined(values: list[Any], combine: Any) -> Any:
+def _combined(values: list[Any], combine: Callable[[list[float]], float]) -> float | str:
     return float(combine(values)) if is_concrete(*values) else "scheduled"
 
 
@@ -128,7 +128,7 @@ def describe(tx: GradientTransformation, params: PyTree) -> Description:
             _describe(driver.root_scope(stage, Tree(params)), driver.init(stage, params))
         )
 
-    def keep(x: Any) -> Any:
+    def keep(x: object) -> object:
         return x if trees.is_array(x) or isinstance(x, jax.ShapeDtypeStruct) else None
 
     jax.eval_shape(look, jax.tree.map(keep, params))
@@ -137,7 +137,7 @@ def describe(tx: GradientTransformation, params: PyTree) -> Description:
 
 def _describe(root: Scope, state: State) -> Description:
     names, decays, multipliers = (collections.defaultdict[str, list[Any]](list) for _ in range(3))
-    axes: dict[str, Any] = {}
+    axes: dict[str, Axes] = {}
     for name, paths in _names(root):
         for path in paths:
             names[path].append(name)

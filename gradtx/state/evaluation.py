@@ -1,15 +1,18 @@
-"""The parameters to evaluate, where they are not the ones that are trained."""
+"""What a state knows about evaluating the loss: at which parameters, and with what result."""
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from gradtx import trees
+from gradtx.arguments.calls import Function
 from gradtx.arguments.glossary import documented
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
-from gradtx.state.formats import checked_state, upgraded
-from gradtx.storage import codecs, layouts
-from gradtx.storage.store import State
-from gradtx.storage.weights import MASTER, exact_value
+from gradtx.state.formats import upgraded
+from gradtx.storage import codecs, keys, layouts
+from gradtx.storage.store import State, checked_state
+from gradtx.storage.weights import exact_value
 from gradtx.trees import PyTree
 
 
@@ -27,17 +30,11 @@ def eval_params(state: State, params: PyTree) -> PyTree:
         2.0
     """
     state, tree = upgraded(checked_state(state)), Tree(params)
-    masters, chosen = trees.present(state[MASTER]), {}
-    marked = (key.rpartition(":eval_") for key in state if ":eval_" in key)
-    for key, mark, priority in sorted(marked, key=lambda parts: int(parts[2])):
-        (weights,) = trees.present(state[key + mark + priority]).values()
+    masters, chosen = trees.present(state[keys.MASTER]), {}
+    for marked in keys.evaluations(state):
+        (weights,), key = trees.present(state[marked]).values(), keys.companion(marked, "")
         # The state's own tree, since NNX may be given a whole model of which a part trains.
-        paths = sorted(trees.flatten(state[key]))
-        positions = (
-            dict(zip(paths, range(len(paths)), strict=True))
-            if state[key] is not None
-            else tree.positions
-        )
+        positions = (tree if state[key] is None else Tree(state[key])).positions
         for path, slot in layouts.expand(state, key, tree.leaves).items():
             param, copy = tree.leaves[path], codecs.decode(slot)
             exact = exact_value(param, masters[path]) if path in masters else placement.widen(param)
@@ -45,3 +42,42 @@ def eval_params(state: State, params: PyTree) -> PyTree:
             mixed = jnp.where(weight == 1, copy, exact + weight * (copy - exact))
             chosen[path] = placement.conform(mixed, param)
     return trees.replace(params, chosen)
+
+
+@documented
+def value_and_grad_from_state(value_fn: Function) -> Function:
+    """Like `jax.value_and_grad`, but reuses what the line search of `lbfgs` found at this point.
+
+    Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step,
+    unless the parameters are not where the search ended.
+
+    Args:
+        value_fn: The loss, which is the same function at every step.
+
+    Examples:
+        >>> value_and_grad = gradtx.value_and_grad_from_state(jnp.square)
+        >>> value, grad = value_and_grad(3.0, state=gradtx.lbfgs().init(3.0))
+        >>> float(value), float(grad)
+        (9.0, 6.0)
+    """
+
+    def value_and_grad(params: PyTree, *args: object, state: State, **kwargs: object) -> PyTree:
+        def fresh() -> PyTree:
+            return jax.value_and_grad(value_fn)(params, *args, **kwargs)
+
+        if "line_search" not in state:
+            raise ValueError("This state has no line search. It must be that of gradtx.lbfgs().")
+
+        def stored() -> PyTree:
+            value, gradient = jax.eval_shape(fresh)
+            zeros = jax.tree.map(jnp.zeros_like, gradient)
+            like, found = trees.present(zeros), trees.present(state["line_search_gradient"])
+            found = {path: x.conj().astype(like[path].dtype) for path, x in found.items()}
+            return state["line_search"]["value"].astype(value.dtype), trees.replace(zeros, found)
+
+        now, is_known = trees.present(params), state["line_search"]["size"] > 0
+        for path, point in trees.present(state["line_search_point"]).items():
+            is_known &= jnp.allclose(now[path], point, 4 * jnp.finfo(point.dtype).eps, 0)
+        return lax.cond(is_known, stored, fresh)
+
+    return value_and_grad

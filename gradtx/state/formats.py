@@ -1,54 +1,69 @@
 """Reading the states of earlier releases. docs/state.md describes each format."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
-from gradtx.storage.store import BASIS, State, entries_of
+from gradtx.core.stage import Scope
+from gradtx.state.optax_fields import Links, nodes
+from gradtx.storage import keys
+from gradtx.storage.keys import Key
+from gradtx.storage.store import State
+from gradtx.trees import PyTree
 
 
-def checked_state(state: Any) -> Mapping[str, Any]:
-    state = entries_of(state)
-    if not isinstance(state, Mapping) or "step" not in state or "master" not in state:
-        found = (
-            f"has the keys {trees.listed(map(str, state))}"
-            if isinstance(state, Mapping)
-            else f"is a {type(state).__name__}"
-        )
-        raise TypeError(
-            f"This is not a gradtx state, which is a dict with 'step' and 'master'. It {found}. "
-            "From a whole checkpoint, pass the optimizer's part. For Optax's, use from_optax."
-        )
+def unwrapped(state: PyTree) -> PyTree:
+    """Under `gradtx.optax`, format 3 kept the usual dict in a named tuple with one field."""
+    is_wrapped = isinstance(state, Mapping) and state.keys() == {"entries"}
+    return state["entries"] if is_wrapped else state
+
+
+def with_native_stages(state: State, root: Scope, fresh: State) -> State:
+    """Format 3 could unfreeze parameters late under an Optax stage, with counts of their own.
+
+    Such a stage's state goes to the gradtx pieces that have taken its place.
+    """
+    for key in {keys.companion(each, "") for each in state if keys.is_late(each)} - fresh.keys():
+        if found := [node for node in nodes(state[key]) if node.buffers]:
+            late = {
+                p: state[k]
+                for p, x in root.leaves.items()
+                if (k := keys.late(key, x.start)) in state
+            }
+            counts = {path: jax.tree.leaves(x)[0] for path, x in late.items()}
+            state = Links(root, found).entries(state[keys.STEP], counts) | state
+            state = {name: x for name, x in state.items() if keys.companion(name, "") != key}
     return state
 
 
-def upgraded(state: Mapping[str, Any]) -> State:
+def upgraded(state: State) -> State:
     """With the entries that formats 1 and 2 lacked."""
     return _basis_marks(state) | _with_evaluation_weights(state)
 
 
-def _basis_marks(state: Mapping[str, Any]) -> State:
+def _basis_marks(state: State) -> State:
     """Only `in_eigenbasis` ran in another basis. It took branch `v`, and its count was a scalar."""
-    counts = (key for key in state if key.endswith("kronecker_count") and not np.ndim(state[key]))
-    folders = (key.removesuffix("kronecker_count") for key in counts)
+    counts = (Key.of(key) for key in state if Key.of(key).name == "kronecker_count")
+    folders = (each.folder for each in counts if not np.ndim(state[str(each)]))
     rotated = [folder for folder in folders if folder + "v/second_moment" in state]
-    return {x + name + BASIS: None for x in rotated for name in ("kronecker", "v/second_moment")}
+    buffers = (folder + name for folder in rotated for name in ("kronecker", "v/second_moment"))
+    return {keys.companion(key, keys.BASIS): None for key in buffers}
 
 
-def _with_evaluation_weights(state: Mapping[str, Any]) -> State:
+def _with_evaluation_weights(state: State) -> State:
     """Formats 1 and 2 had no ":eval" entries. They show by one count for all parameters."""
     added = {}
     for key in state:
-        prefix, slash, name = key.rpartition("/")
-        if name not in ("average_correction", "slow_count", "iterate_weights"):
+        _, name, number, suffix = Key.of(key)
+        if number or suffix or name not in ("average_correction", "slow_count", "iterate_weights"):
             continue
         scalars = trees.present(state[key])
         if not any(map(np.ndim, scalars.values())):
             buffer = name.partition("_")[0]
             priority = {"iterate": 1, "slow": 2, "average": 3}[buffer]
             weight = 1 - 1 / scalars["b1"] if buffer == "iterate" else jnp.ones(())
-            added[f"{prefix}{slash}{buffer}:eval_{priority}"] = weight
+            added[keys.evaluation(keys.changed(key, name=buffer), priority)] = weight
     return added | dict(state)

@@ -6,14 +6,14 @@ since they tell what an entry means.
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from gradtx.core.combinators import Fork
 from gradtx.core.stage import Scope
-from gradtx.storage import layouts
-from gradtx.storage.store import BASIS
-from gradtx.transforms.matrix.basis import InBasis
+from gradtx.storage import keys, layouts
+from gradtx.storage.keys import Key
+from gradtx.storage.store import State
+from gradtx.wrappers.basis import InBasis
 from gradtx.wrappers.caution import WRAPPED
 
 
@@ -24,40 +24,42 @@ class Place:
     key: str
     scope: Scope
     name: str  # the stage's own name for it
-    anchor: "Place | None" = None  # for a count, the buffer whose steps it counts
+    anchor: Place | None = None  # for a count, the buffer whose steps it counts
 
     def __post_init__(self) -> None:
         above, scope = [], self.scope
-        while scope := scope.above:
+        while scope.above:
+            scope = scope.above
             above.append(scope.stage)
         branches = sum(isinstance(x, Fork) and WRAPPED not in x.branches for x in above)
-        self.core = "/".join(self.key.split("/")[-1 - branches - self.name.count("/") :])
+        self.depth = branches + keys.depth(self.name)  # how many of its folders have a meaning
         self.is_projected = any(isinstance(x, InBasis) for x in above)
-        self.folder = self.key.rpartition("/")[0]
+        self.folder = Key.of(self.key).folder
 
     def fits(self, key: str) -> bool:
-        return key == self.key or (not self.is_projected and f"/{key}".endswith(f"/{self.core}"))
+        is_alike = keys.ending(key, self.depth) == keys.ending(self.key, self.depth)
+        return key == self.key or (is_alike and not self.is_projected)
 
-    def source_among(self, keys: Iterable[str]) -> str | None:
+    def source_among(self, saved: Iterable[str]) -> str | None:
         """The same key, or else the only one that fits."""
-        fitting = [key for key in keys if self.fits(key)]
+        fitting = [key for key in saved if self.fits(key)]
         return self.key if self.key in fitting else fitting[0] if len(fitting) == 1 else None
 
 
 class Matching:
-    def __init__(self, saved: Mapping[str, Any], root: Scope) -> None:
+    def __init__(self, saved: State, root: Scope) -> None:
         self.saved, self.root = saved, root
         self.buffers: list[Place] = []
         self.counts: list[Place] = []  # the scalars of which each parameter has its own
         self.shared: list[Place] = []
         for scope in root.walk():
             self._list(scope)
-        self.keys = [key for key in saved if not layouts.is_layout(key) and ":from_" not in key]
-        names = {place.key.rpartition("/")[2] for place in self.buffers}
+        self.keys = [key for key in saved if not keys.is_layout(key) and not keys.is_late(key)]
+        names = {keys.ending(place.key, 0) for place in self.buffers}
         self.covered = {
             key: layouts.covered(saved, key, root.tree.leaves)
             for key in self.keys
-            if key.rpartition("/")[2] in names
+            if keys.ending(key, 0) in names
         }
         self.sources: dict[Place, dict[str, str]] = collections.defaultdict(dict)
         for path in root.leaves:
@@ -67,7 +69,7 @@ class Matching:
         own = [Place(scope.key(name), scope, name) for name in scope.stage.buffers]
         self.buffers += own
         extra = (Place(scope.key(name), scope, name) for name in scope.stage.entries)
-        self.shared += [place for place in extra if not layouts.is_layout(place.key)]
+        self.shared += [place for place in extra if not keys.is_layout(place.key)]
         for name, scalar in scope.stage.scalars.items():
             place = Place(scope.scalar_key(name), scope, name)
             (self.shared if scalar.shared else self.counts).append(place)
@@ -76,14 +78,13 @@ class Matching:
 
     def count_for(self, count: Place, source: str) -> str:
         """The saved key of a count, given that of its buffer."""
-        folder, slash, _ = source.rpartition("/")
-        return folder + slash + count.key.rpartition("/")[2]
+        return keys.changed(count.key, folder=Key.of(source).folder)
 
     def _match(self, path: str) -> None:
         places = [place for place in self.buffers if path in place.scope.leaves]
-        keys = [key for key, paths in self.covered.items() if path in paths]
-        free = [key for key in keys if all(place.key != key for place in places)]
-        found = {x: x.source_among([x.key] if x.key in keys else free) for x in places}
+        held = [key for key, paths in self.covered.items() if path in paths]
+        free = [key for key in held if all(place.key != key for place in places)]
+        found = {x: x.source_among([x.key] if x.key in held else free) for x in places}
         claims = collections.Counter(found.values())
         fresh: list[Place] = []
         for place, source in found.items():
@@ -94,7 +95,7 @@ class Matching:
 
     def _keeps_meaning(self, place: Place, source: str, fresh: list[Place]) -> bool:
         """Not in another basis, nor without its count, nor if a new stage rescales its input."""
-        if place.is_projected != (source + BASIS in self.saved):
+        if place.is_projected != (keys.companion(source, keys.BASIS) in self.saved):
             return False
         counts = (self.count_for(each, source) for each in self.counts if each.anchor is place)
         if any(key not in self.saved for key in counts):
@@ -104,6 +105,6 @@ class Matching:
         return not any(
             each.scope.stage.buffers[each.name].holds != "gradients"
             and each.scope.stage is not place.scope.stage
-            and not ("/" in each.core and "/" in place.core and each.folder != place.folder)
+            and not (each.depth and place.depth and each.folder != place.folder)
             for each in fresh
         )

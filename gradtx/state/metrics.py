@@ -1,14 +1,11 @@
 """The numbers worth logging."""
 
-import re
-
 import jax
 
+from gradtx import trees
 from gradtx.arguments.glossary import documented
-from gradtx.core.stage import METRICS
-from gradtx.storage.store import State, entries_of
-
-_METRIC = re.compile(rf"(.*/)?(step|{'|'.join(METRICS)})(_\d+)?")  # no buffer may be named so
+from gradtx.storage.keys import purpose_of
+from gradtx.storage.store import State, checked_state
 
 
 @documented
@@ -17,7 +14,8 @@ def metrics(state: State) -> dict[str, jax.Array]:
 
     There is always "step", the number of steps taken. Where their stages exist there are
     "learning_rate", "grad_norm" (before clipping), "skipped_steps", "skipped_spikes", "loss_scale"
-    and "plateau_scale". A group's start with its name, as in "head/learning_rate".
+    and "plateau_scale". A group's start with its name, as in "head/learning_rate". A piece of your
+    own adds to them with `Scalar(report=True)`.
 
     Examples:
         >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.sgd(0.5))
@@ -25,6 +23,6 @@ def metrics(state: State) -> dict[str, jax.Array]:
         >>> {name: value.item() for name, value in gradtx.metrics(state).items()}
         {'grad_norm': 5.0, 'learning_rate': 0.5, 'step': 1}
     """
-    state = entries_of(state)
-    # Flax NNX keeps each array in a box, which is a pytree of one leaf.
-    return {key: jax.tree.leaves(state[key])[0] for key in sorted(state) if _METRIC.fullmatch(key)}
+    state = checked_state(state)
+    shown = [key for key in sorted(state) if purpose_of(key, state) != "private"]
+    return {key: trees.unboxed(state[key]) for key in shown}

@@ -6,9 +6,9 @@ import html
 import itertools
 import math
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gradtx.transforms.matrix.axes import as_glob
+from gradtx.matrices.axes import as_glob
 
 _WIDTH = 100
 _GAP = "  "
@@ -55,7 +55,7 @@ class Description:
         return folded
 
     def _cells(self) -> list[list[str]]:
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             return f"{value:g}" if isinstance(value, float) else str(value)
 
         rows = [
@@ -84,9 +84,11 @@ class Description:
         while sum(widths) + len(_GAP) * (len(widths) - 1) > _WIDTH:
             widths[widths.index(max(widths))] -= 1  # what is too long goes on in the next line
         lines = [
-            _GAP.join(map(str.ljust, line, widths)).rstrip()
+            _GAP.join(map(str.ljust, line, widths, strict=False)).rstrip()
             for row in cells
-            for line in itertools.zip_longest(*map(textwrap.wrap, row, widths), fillvalue="")
+            for line in itertools.zip_longest(
+                *map(textwrap.wrap, row, widths, strict=False), fillvalue=""
+            )
         ]
         return "\n".join([*lines, self.summary])
 

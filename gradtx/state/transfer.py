@@ -1,70 +1,36 @@
-"""Continuing a run with another transformation, or in another layout."""
+"""Moving the entries of one gradtx state into another."""
 
 import fnmatch
-import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from gradtx import trees
-from gradtx.arguments.glossary import documented
-from gradtx.core import driver
-from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.stage import Scope
+from gradtx.numerics.placement import on_host
 from gradtx.selectors import Tree
-from gradtx.state.formats import checked_state, upgraded
+from gradtx.state.formats import upgraded
 from gradtx.state.matching import Matching, Place
-from gradtx.storage import layouts
+from gradtx.storage import keys, layouts
 from gradtx.storage.codecs import Slot
-from gradtx.storage.store import State, entries_of, like
-from gradtx.storage.weights import MASTER
+from gradtx.storage.keys import MASTER, STEP, Key
+from gradtx.storage.store import State
 from gradtx.trees import PyTree
 from gradtx.wrappers.groups import OwnClock
 from gradtx.wrappers.hyperparameters import Injected
 
-_REPORT = re.compile(r"(.*/)?(learning_rate|grad_norm)(_\d+)?")
 
-
-@documented
-def carry_over(
-    state: State,
-    tx: GradientTransformation,
-    params: PyTree,
-    *,
-    drop: bool | str | Iterable[str] = False,
-    rename: Mapping[str, str] | None = None,
-    hyperparams: Literal["saved", "new"] | None = None,
+def moved(
+    saved: State,
+    root: Scope,
+    fresh: State,
+    drop: bool | str | Iterable[str],
+    rename: Mapping[str, str],
+    hyperparams: str | None,
 ) -> State:
-    """Continues a run with another transformation: returns a state for `tx` that holds `state`.
-
-    New stages and new parameters start fresh. Buffers convert between float32, compressed and
-    packed layouts, and follow their parameter into or out of a group. Whatever `tx` has no place
-    for is listed in an error, so that nothing is lost unnoticed.
-
-    Args:
-        state: The old state. It may be a checkpoint that was restored with no target, or one that
-            an earlier version of gradtx saved.
-        tx: The new transformation.
-        drop: True lets go of whatever has no place. Or give the keys, or globs, that may go.
-        rename: A dict from a key of the old state to the key that means the same in the new one.
-        hyperparams: Needed if `inject_hyperparams` has other values in `tx` than in `state`:
-            "saved" keeps those of the state, and "new" takes those of `tx`.
-
-    Examples:
-        >>> params = jnp.ones(3)
-        >>> old = gradtx.adam(1e-3)
-        >>> _, state = old.update(params, old.init(params))
-        >>> new = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-4))
-        >>> gradtx.carry_over(state, new, params)["m/momentum"]
-        Array([0.1, 0.1, 0.1], dtype=float32)
-    """
-    if hyperparams not in ("saved", "new", None):
-        raise ValueError(f"hyperparams must be 'saved' or 'new', but got {hyperparams!r}.")
-    saved = _renamed(upgraded(checked_state(state)), rename or {})
-    root = driver.root_scope(stage_of(tx), Tree(trees.arrays_only(params)))
-    move = _Move(saved, entries_of(fresh := tx.init(params)), root)
+    """The `fresh` state of the composition at `root`, holding all that it can of `saved`."""
+    move = _Move(saved := _renamed(upgraded(saved), rename), fresh, root)
     for scope in root.walk() if not drop else ():
         scope.stage.verify(saved, scope)
     move.buffers()
@@ -76,14 +42,17 @@ def carry_over(
     }
     if lost:
         raise ValueError(_listing(lost, move.new))
-    return like(fresh, move.new)  # type: ignore[no-any-return]
+    return move.new
 
 
 def _renamed(state: State, names: Mapping[str, str]) -> State:
     if unknown := names.keys() - state.keys():
         raise ValueError(f"rename names {trees.listed(unknown)}, which the state does not have.")
-    parts = ((key.partition(":"), x) for key, x in state.items())
-    return {names.get(key, key) + colon + suffix: x for (key, colon, suffix), x in parts}
+    renamed = {}
+    for key, x in state.items():
+        own = keys.companion(key, "")
+        renamed[keys.companion(names.get(own, own), Key.of(key).suffix)] = x
+    return renamed
 
 
 def _listing(lost: Mapping[str, set[str]], new: State) -> str:
@@ -91,7 +60,7 @@ def _listing(lost: Mapping[str, set[str]], new: State) -> str:
         f"\n    {key!r}" + (f", for {trees.listed(paths, 4)}" if paths else "")
         for key, paths in sorted(lost.items())
     )
-    stems = {re.sub(r"_\d+$", "", key) + "_of_steps": key for key in lost}
+    stems = {keys.of_steps(keys.changed(key, number="")): key for key in lost}
     hint = "".join(
         f" If the saved {key!r} came after the learning rate too, as it does when gradtx 0.2 ran "
         f"this same optimizer, give rename={{{key!r}: {late!r}}}."
@@ -113,7 +82,7 @@ class _Move:
         self.params, self.matching = root.tree.leaves, Matching(saved, root)
         self.used: dict[str, set[str]] = {}  # by key, the arrays of it that were carried
         self.taken: set[str] = set()  # the keys that were carried whole
-        self._fill("step", saved["step"], "step")
+        self._fill(STEP, saved[STEP], STEP)
 
     def _expanded(self, state: State, key: str) -> dict[str, Slot]:
         return layouts.expand(state, key, self.params)
@@ -169,9 +138,9 @@ class _Move:
         vectors = {
             name: on_host(x).copy() for name, x in trees.present(self.new[place.key]).items()
         }
-        found: dict[str, Any] = {}
+        found: dict[str, dict[str, np.ndarray]] = {}
         for path, key in sources.items():
-            late = f"{key}:from_{place.scope.leaves[path].start}"  # formats 1 and 2
+            late = keys.late(key, place.scope.leaves[path].start)  # formats 1 and 2
             key = late if late in self.saved else key
             if key not in found:
                 found[key] = jax.tree.map(on_host, trees.present(self.saved[key]))
@@ -190,10 +159,8 @@ class _Move:
             mirrored = [
                 p for p in self.matching.buffers if p.scope.mirrors(p.name) and not p.is_projected
             ]
-            keys = sorted(
-                {key for place in mirrored for key in self.matching.sources[place].values()}
-            )
-            for mirror in (self.saved[key] for key in keys if self.saved[key] is not None):
+            sources = sorted({*self.matching.sources[place].values() for place in mirrored})
+            for mirror in (self.saved[key] for key in sources if self.saved[key] is not None):
                 if len(positions := Tree(mirror).positions) == length:
                     return positions
             if length != len(self.root.tree.positions):
@@ -207,14 +174,12 @@ class _Move:
         for place in self.matching.shared:
             source = place.source_among([place.key] if place.key in self.saved else free)
             if isinstance(place.scope.stage, OwnClock):  # a new one starts where the run stands
-                clocks = (place.key, place.scope.clock, "step")
+                clocks = (place.key, place.scope.clock, STEP)
                 source = next(key for key in clocks if key in self.saved)
             if source and isinstance(place.scope.stage, Injected):
                 self._hyperparameters(place, source, hyperparams)
             elif source:
-                for key in [key for key in self.new if key.partition(":from_")[0] == place.key]:
-                    if (own := source + key.removeprefix(place.key)) in self.saved:
-                        self._fill(key, self.saved[own], own)
+                self._fill(place.key, self.saved[source], source)
 
     def _hyperparameters(self, place: Place, source: str, choice: str | None) -> None:
         saved, new = (
@@ -235,32 +200,27 @@ class _Move:
 
     def lost(self) -> dict[str, set[str]]:
         """By key, the parameters for which something was not carried. For a scalar, none."""
-        lost, step = {}, on_host(jax.tree.leaves(self.saved["step"])[0])
+        lost, step = {}, on_host(jax.tree.leaves(self.saved[STEP])[0])
         for key in self.saved:
-            if layouts.is_layout(key) or key in self.taken or _REPORT.fullmatch(key):
+            if (
+                keys.is_layout(key)
+                or key in self.taken
+                or keys.purpose_of(key, self.saved) == "report"
+            ):
                 continue
             left = self._expanded(self.saved, key).keys() - self.used.get(key, set())
-            is_same_step = (
-                key.endswith("/step") and on_host(jax.tree.leaves(self.saved[key])[0]) == step
-            )
-            if left and not is_same_step:
-                lost[key] = {layouts.owner(path, self.params) or path for path in left} - {
-                    trees.ROOT
-                }
+            is_clock = Key.of(key).name == STEP
+            if left and not (is_clock and on_host(jax.tree.leaves(self.saved[key])[0]) == step):
+                owners = {layouts.owner(path, self.params) or path for path in left}
+                lost[key] = owners - {trees.ROOT}
         return lost
-
-
-def on_host(x: Any) -> np.ndarray:
-    """A small array's value. On several processes, each holds all of it."""
-    is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable
-    return np.asarray(x.addressable_data(0) if is_spread else x)
 
 
 def _check_numbering(old: State, new: State) -> None:
     for key in sorted(old.keys() ^ new.keys()):
-        stem = re.sub(r"_\d+$", "", key)
-        is_pair = stem != key and stem in old and stem in new and not _REPORT.fullmatch(key)
-        if is_pair and f"{stem}_of_steps" not in new:
+        stem = keys.changed(key, number="")
+        is_pair = stem != key and stem in old and stem in new and not keys.is_layout(key)
+        if is_pair and keys.purpose_of(stem, old) != "report" and keys.of_steps(stem) not in new:
             raise ValueError(
                 f"The two states have different numbers of {stem!r} entries, so it is not clear "
                 "which is which. Wrap the added or removed stage in gradtx.named, and use rename=."

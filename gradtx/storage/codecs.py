@@ -18,14 +18,16 @@ A flag in the scale marks such a row from `init` on.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import placement, rounding, xla
+from gradtx.trees import PyTree
 
 FORMATS = ("int8", "bfloat16", "float32")  # from the fewest bits to the most
 
@@ -40,15 +42,17 @@ _SIGN = np.int32(-(2**31))
 class Slot(NamedTuple):
     """One leaf's part of one buffer, as it is stored."""
 
-    values: Any
-    scales: Any = None
+    values: PyTree  # an array, unless the buffer has a shape of its own
+    scales: Array | None = None
 
     @property
     def is_coded(self) -> bool:
         return self.scales is not None or getattr(self.values, "dtype", None) == jnp.bfloat16
 
 
-def dtype_for(storage: str, narrowest: str, shape: Any, dtype: Any, packed: bool) -> Any:
+def dtype_for(
+    storage: str, narrowest: str, shape: tuple[int, ...], dtype: DTypeLike, packed: bool
+) -> DTypeLike:
     """The dtype in which an array is stored when `storage` is asked for."""
     if dtype != jnp.float32 or (storage == "int8" and (packed or math.prod(shape) <= _SMALL)):
         return jnp.dtype(dtype)
@@ -56,29 +60,25 @@ def dtype_for(storage: str, narrowest: str, shape: Any, dtype: Any, packed: bool
     return jnp.dtype(max(storage, narrowest, possible, key=FORMATS.index))
 
 
-def is_fine(scales: jax.Array | None) -> Any:
+def is_fine(scales: Array | None) -> Array | bool:
     return scales is not None and scales <= -_FINE
 
 
 class Rows(NamedTuple):
     """What the scales of an int8 array say, with an axis to broadcast along each row."""
 
-    code_mask: Any  # 127 with signs, else 255
-    sign_mask: Any
-    dropped: Any  # the float32 bits under a level
-    base: Any  # the bits of level 0
-    offset: Any  # what is added to each magnitude
+    code_mask: Array | int  # 127 with signs, else 255
+    sign_mask: Array | int
+    dropped: Array | int  # the float32 bits under a level
+    base: Array  # the bits of level 0
+    offset: Array | float  # what is added to each magnitude
 
     @property
-    def fine(self) -> Any:
-        return (
-            self.dropped != _DROPPED
-            if isinstance(self.dropped, int)
-            else self.dropped[..., 0] != _DROPPED
-        )
+    def fine(self) -> Array | bool:
+        return not isinstance(self.dropped, int) and self.dropped[..., 0] != _DROPPED
 
 
-def rows_of(scales: jax.Array, signed: bool | None = None) -> Rows:
+def rows_of(scales: Array, signed: bool | None = None) -> Rows:
     """`signed` saves work where all rows are known to have signs, or none."""
     scales = jnp.asarray(scales, jnp.int32)[..., None]
     if signed is False:
@@ -96,21 +96,21 @@ def rows_of(scales: jax.Array, signed: bool | None = None) -> Rows:
     )
 
 
-def decode(slot: Slot, signed: bool | None = None) -> Any:
+def decode(slot: Slot, signed: bool | None = None) -> PyTree:
     if slot.scales is None:
         return placement.widen(slot.values) if slot.is_coded else slot.values
     return from_int8(slot.values, rows_of(slot.scales, signed))
 
 
-def from_int8(values: jax.Array, rows: Rows) -> jax.Array:
+def from_int8(values: Array, rows: Rows) -> Array:
     wide = values.astype(jnp.int32)
     code = wide & rows.code_mask
     magnitude = _bits(_float((code << rows.dropped) + rows.base) - rows.offset)
     return _float(jnp.where(code == 0, 0, magnitude) | (wide & rows.sign_mask))
 
 
-def extent(x: jax.Array, signed: bool | None) -> jax.Array:
-    """The bits of each row's largest magnitude. If that decides, the last says "has a sign"."""
+def extent(x: Array, signed: bool | None) -> Array:
+    """The bits of each row's largest magnitude. With `signed=None`, bit 0 says if it has signs."""
     # On the bits, which order as the floats do: a CPU vectorizes only integer loops like this.
     bits = _bits(lax.stop_gradient(x))
     if signed is not None:
@@ -119,17 +119,19 @@ def extent(x: jax.Array, signed: bool | None) -> jax.Array:
     return largest & ~1 | (least < 0).astype(jnp.int32)
 
 
-def scales_for(largest: jax.Array, fine: Any, signed: bool | None) -> jax.Array:
+def scales_for(largest: Array, fine: Array | bool, signed: bool | None) -> Array:
     """The scale of each row, from its `extent`."""
     has_signs = largest & 1 == 1 if signed is None else signed
     # One level to round up into and one or two for the offset; NaN makes the top level infinite.
     top = (largest >> _DROPPED) + jnp.where(fine, 3, 2)
     top = jnp.clip(top, jnp.where(fine, 48, 264), _INFINITY >> _DROPPED)  # level 0 stays normal
     scales = jnp.where(fine, -top - _FINE, jnp.where(has_signs, -top, top))
-    return xla.stored(scales.astype(jnp.int16))  # type: ignore[no-any-return]
+    return xla.stored(scales.astype(jnp.int16))
 
 
-def encode(x: jax.Array, scales: Any, seed: Any, stream: Any, signed: bool | None = None) -> Slot:
+def encode(
+    x: Array, scales: Array | None, seed: ArrayLike, stream: np.uint32, signed: bool | None = None
+) -> Slot:
     """`x` in int8 under `scales`, or with none in bfloat16."""
     bits = rounding.random_bits(x.shape, seed, stream)
     if scales is None:
@@ -138,17 +140,17 @@ def encode(x: jax.Array, scales: Any, seed: Any, stream: Any, signed: bool | Non
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _convert(x: jax.Array, dtype: Any, fine: Any) -> Slot:
+def _convert(x: Array, dtype: DTypeLike, fine: Array | bool) -> Slot:
     scales = scales_for(extent(x, None), fine, None) if dtype == jnp.int8 else None
     return encode(x, scales, np.uint32(0), np.uint32(1))
 
 
-def convert(x: jax.Array, dtype: Any, fine: Any = False) -> Slot:
+def convert(x: Array, dtype: DTypeLike, fine: Array | bool = False) -> Slot:
     """`x` as it is stored in any `dtype` from `dtype_for`, outside a step."""
     return Slot(x) if dtype == x.dtype else _convert(x, dtype, fine)
 
 
-def constant(like: jax.Array, value: Any, dtype: Any, fine: bool) -> Slot:
+def constant(like: Array, value: float, dtype: DTypeLike, fine: bool) -> Slot:
     """A buffer of `value`, shaped and sharded `like`, made without its float32 form."""
     if dtype not in (jnp.int8, jnp.bfloat16):
         return Slot(placement.filled(like, value, dtype))
@@ -159,15 +161,15 @@ def constant(like: jax.Array, value: Any, dtype: Any, fine: bool) -> Slot:
     return Slot(values, placement.filled(like.max(-1), row.scales, jnp.int16))
 
 
-def _bits(x: jax.Array) -> jax.Array:
+def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
-def _float(bits: jax.Array) -> jax.Array:
+def _float(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _row_extremes(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _row_extremes(high: Array, low: Array) -> tuple[Array, Array]:
     if placement.on_mesh(high):  # XLA could only partition the single loop with an all-gather
         return high.max(-1), low.min(-1)
     return lax.reduce(  # type: ignore[no-any-return]
@@ -179,7 +181,7 @@ def _row_extremes(high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _to_int8(x: jax.Array, scales: jax.Array, bits: jax.Array, signed: bool | None) -> jax.Array:
+def _to_int8(x: Array, scales: Array, bits: Array, signed: bool | None) -> Array:
     rows = rows_of(scales, signed)
     noise = (bits >> jnp.uint32(32 - rows.dropped)).astype(jnp.int32)
     shifted = jnp.minimum(_bits(jnp.abs(x) + rows.offset), _INFINITY)
@@ -189,5 +191,5 @@ def _to_int8(x: jax.Array, scales: jax.Array, bits: jax.Array, signed: bool | No
 
 
 @_to_int8.defjvp
-def _refuse_derivative(signed: Any, primals: Any, tangents: Any) -> Any:
+def _refuse_derivative(*arguments: object) -> NoReturn:
     raise TypeError('State stored by compress(tx, "int8") has no derivative. Use "bfloat16".')

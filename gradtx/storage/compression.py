@@ -1,7 +1,7 @@
 """Which format a buffer gets when it is made, and which it may have when it comes back."""
 
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -19,13 +19,15 @@ class Compression(NamedTuple):
     def allowed(self, narrowest: str) -> str:
         return max(self.asked, narrowest, key=FORMATS.index)
 
-    def filled(self, like: jax.Array, value: Any, leaf: Leaf, narrowest: str, holds: Any) -> Slot:
+    def filled(
+        self, like: jax.Array, value: float, leaf: Leaf, narrowest: str, holds: str | None
+    ) -> Slot:
         """A new buffer of one value."""
         dtype = codecs.dtype_for(self.asked, narrowest, leaf.shape, leaf.dtype, bool(leaf.packing))
         is_fine = holds == "gradients" and leaf.members[0] in self.whitened
         return codecs.constant(like, value, dtype, is_fine)
 
-    def holding(self, x: Any, leaf: Leaf, narrowest: str) -> Slot:
+    def holding(self, x: object, leaf: Leaf, narrowest: str) -> Slot:
         """A new buffer of any shape. Only a single array is compressed."""
         if not isinstance(x, jax.Array):
             return Slot(x)

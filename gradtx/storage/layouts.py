@@ -5,9 +5,7 @@ Its "packs" entries map each pack's name to its members' paths, and hold no arra
 """
 
 import math
-import re
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,43 +13,37 @@ import jax.numpy as jnp
 from gradtx import trees
 from gradtx.storage import codecs
 from gradtx.storage.codecs import Slot
+from gradtx.storage.keys import PACKED, PACKS, SCALES, Key, companion
 from gradtx.storage.leaves import pack, unpack
-from gradtx.storage.store import BASIS, PACKED, SCALES, State
-from gradtx.trees import Leaves
-
-_PACKS = re.compile(r"(.*/)?packs(_\d+)?")
+from gradtx.storage.store import State
+from gradtx.trees import Leaves, PyTree
 
 
-def is_layout(key: str) -> bool:
-    """Whether an entry only says how others are stored, or holds a part of another."""
-    return key.endswith((PACKED, SCALES, BASIS)) or bool(_PACKS.fullmatch(key))
-
-
-def packs_in(state: Mapping[str, Any]) -> dict[str, list[str]]:
-    layouts = (x for key, x in state.items() if _PACKS.fullmatch(key))
+def packs_in(state: State) -> dict[str, list[str]]:
+    layouts = (x for key, x in state.items() if Key.of(key).name == PACKS)
     return {name: sorted(members) for packs in layouts for name, members in packs.items()}
 
 
-def stored(state: Mapping[str, Any], key: str) -> dict[str, Slot]:
+def stored(state: State, key: str) -> dict[str, Slot]:
     """The arrays of one entry as they are, by path or by the name of a pack."""
-    scales = trees.present(state.get(key + SCALES))
-    values = trees.present(state.get(key)) | trees.present(state.get(key + PACKED))
+    scales = trees.present(state.get(companion(key, SCALES)))
+    values = trees.present(state.get(key)) | trees.present(state.get(companion(key, PACKED)))
     return {path: Slot(x, scales.get(path)) for path, x in values.items()}
 
 
-def owner(path: str, params: Mapping[str, Any]) -> str | None:
+def owner(path: str, params: Mapping[str, object]) -> str | None:
     """The parameter that an array of the state is for. A buffer may hold several for each."""
     return next((above for above in trees.ancestors(path) if above in params), None)
 
 
-def covered(state: Mapping[str, Any], key: str, params: Leaves) -> set[str]:
+def covered(state: State, key: str, params: Leaves) -> set[str]:
     """The parameters for which an entry has arrays."""
     packs = packs_in(state)
     owners = (owner(path, packs | params) for path in stored(state, key))
     return {path for name in owners if name for path in packs.get(name, [name])}
 
 
-def expand(state: Mapping[str, Any], key: str, params: Leaves) -> dict[str, Slot]:
+def expand(state: State, key: str, params: Leaves) -> dict[str, Slot]:
     """The arrays of one entry by path, unpacked but still in their codes."""
     packs, found = packs_in(state), {}
     for path, slot in stored(state, key).items():
@@ -79,11 +71,34 @@ def contract(state: State, key: str, slots: Mapping[str, Slot]) -> State:
         else:
             slot = slots[path]
         values[path], scales[path] = jax.tree.map(_placed, _recoded(slot, old), old)
-    entries = {
-        key + suffix: trees.replace(state.get(key + suffix), x)
-        for suffix, x in (("", values), (PACKED, values), (SCALES, scales))
-    }
-    return {name: x for name, x in entries.items() if name in state}
+    parts = {key: values, companion(key, PACKED): values, companion(key, SCALES): scales}
+    return {name: trees.replace(state[name], x) for name, x in parts.items() if name in state}
+
+
+def refilled(fresh: PyTree, saved: PyTree) -> PyTree:
+    """`fresh` with the arrays of `saved`, or `None` unless the two differ in formats at most."""
+    old, new = (_slots(each) for each in (saved, fresh))
+    if {p: jnp.shape(x.values) for p, x in old.items()} != {
+        p: jnp.shape(x.values) for p, x in new.items()
+    }:
+        return None
+    arrays = (jax.tree.map(_placed, _recoded(old[path], like), like) for path, like in new.items())
+    return jax.tree.unflatten(jax.tree.structure(fresh), jax.tree.leaves([*arrays]))
+
+
+def _slots(tree: PyTree) -> dict[str, Slot]:
+    """A tree's arrays by path. A `Slot` in it may have been restored as a dict."""
+    arrays, slots = trees.present(tree), {}
+    for path, x in arrays.items():
+        owner, _, last = path.rpartition("/")
+        values = arrays.get(f"{owner}/values".lstrip("/"))
+        if last == "scales" and getattr(values, "dtype", None) == jnp.int8:
+            slots[owner] = Slot(values, x)
+        elif last == "values" and getattr(x, "dtype", None) == jnp.int8:
+            slots.setdefault(owner, Slot(x))
+        else:
+            slots[path] = Slot(x)
+    return slots
 
 
 def _recoded(slot: Slot, like: Slot) -> Slot:
@@ -96,7 +111,7 @@ def _recoded(slot: Slot, like: Slot) -> Slot:
     return codecs.convert(codecs.decode(slot).astype(jnp.float32), like.values.dtype, fine)
 
 
-def _placed(x: jax.Array, like: jax.Array) -> Any:
+def _placed(x: jax.Array, like: jax.Array) -> jax.Array:
     if isinstance(like, jax.core.Tracer):
         return x
     # A copy, since the caller may go on to donate either state.

@@ -8,7 +8,7 @@ packs, and "<key>:scales" for int8 rows.
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,24 +18,26 @@ from gradtx import trees
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
 from gradtx.storage.codecs import Slot, decode
+from gradtx.storage.keys import MASTER, PACKED, SCALES, STEP, companion
+from gradtx.trees import PyTree
 
-State: TypeAlias = dict[str, Any]
-Slots: TypeAlias = dict[str, Slot]
+type State = dict[str, Any]
+type Slots = dict[str, Slot]
 
-PACKED = ":packed"
-SCALES = ":scales"
-BASIS = ":basis"  # holds nothing, and says that the buffer belongs to another basis
 MEND = "Call tx.init(params) to start again, or gradtx.carry_over(state, tx, params) to go on."
 
 
-def entries_of(state: Any) -> Any:
-    """The dict of a state. `gradtx.optax` keeps it in a named tuple."""
-    return state.entries if getattr(state, "_fields", None) == ("entries",) else state
-
-
-def like(state: Any, entries: State) -> Any:
-    """The inverse of `entries_of`."""
-    return entries if entries_of(state) is state else type(state)(entries)
+def checked_state(state: object) -> State:
+    found = f"is a {type(state).__name__}"
+    if isinstance(state, Mapping):
+        if {STEP, MASTER} <= state.keys():
+            return dict(state)
+        found = f"has the keys {trees.listed(map(str, state))}"
+    raise TypeError(
+        f"This is not a gradtx state, which is a dict with 'step' and 'master'. It {found}. From a "
+        "whole checkpoint, pass the optimizer's part. Optax's state, as under gradtx.optax, is "
+        "read with optax.tree.get, or converted with gradtx.from_optax."
+    )
 
 
 def new_buffer(key: str, slots: Slots, tree: Tree, mirrors: bool) -> State:
@@ -47,12 +49,15 @@ def new_buffer(key: str, slots: Slots, tree: Tree, mirrors: bool) -> State:
         is_empty = len(packs) == len(values) and not tree.is_placeholder
         own = None if is_empty else tree.mirror(values)
     else:
-        # To optax.tree_map_params, a leaf in the placeholder's state means "unlike the parameters".
+        # optax.tree_map_params gives `init` a placeholder, and skips entries that get a leaf.
         own, packs = jnp.zeros(()) if tree.is_placeholder else values, {}
-    return {key: own} | {key + suffix: x for suffix, x in ((PACKED, packs), (SCALES, scales)) if x}
+    parts = {companion(key, PACKED): packs, companion(key, SCALES): scales}
+    return {key: own} | {name: x for name, x in parts.items() if x}
 
 
-def checked_slot(slots: Mapping[str, Slot], key: str, name: str, shape: Any) -> Slot:
+def checked_slot(
+    slots: Mapping[str, Slot], key: str, name: str, shape: tuple[int, ...] | None
+) -> Slot:
     """One leaf's part of a buffer, which must have `shape` unless that is `None`."""
     if name not in slots:
         raise ValueError(
@@ -70,7 +75,7 @@ def checked_slot(slots: Mapping[str, Slot], key: str, name: str, shape: Any) -> 
 class Store:
     """Reads see earlier writes. `finish` gives the next state, typed as the last one was."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: State) -> None:
         self.state = state
         self.scalars: State = {}
         self.buffers: dict[str, Slots] = {}
@@ -78,22 +83,22 @@ class Store:
         self._mirrors: dict[str, bool] = {}
         self._foreign: set[str] = set()
 
-    def entry(self, key: str) -> Any:
+    def entry(self, key: str) -> PyTree:
         if key not in self.state:
             raise ValueError(
                 f"The state has no entry {key!r}, so another transformation made it. {MEND}"
             )
         return self.state[key]
 
-    def load(self, key: str) -> Any:
+    def load(self, key: str) -> PyTree:
         if key in self.scalars:
             return self.scalars[key]
         return jax.tree.map(lambda x: placement.on_device(jnp.asarray(x)), self.entry(key))
 
-    def save(self, key: str, value: Any) -> None:
+    def save(self, key: str, value: PyTree) -> None:
         self.scalars[key] = value
 
-    def save_foreign(self, key: str, value: Any) -> None:
+    def save_foreign(self, key: str, value: PyTree) -> None:
         """For a state whose types are not gradtx's to keep. They may change after `init`."""
         self.save(key, value)
         self._foreign.add(key)
@@ -103,8 +108,8 @@ class Store:
         if key not in self._found:
             values = trees.present(self.entry(key)) if mirrors else self.entry(key)
             values = values if isinstance(values, Mapping) else {}  # for a tree with no leaves
-            values = values | self.state.get(key + PACKED, {})
-            scales = self.state.get(key + SCALES, {})
+            values = values | self.state.get(companion(key, PACKED), {})
+            scales = self.state.get(companion(key, SCALES), {})
             found = {path: Slot(x, scales.get(path)) for path, x in values.items()}
             for path, slot in found.items():
                 if mirrors and slot.scales is None and jax.typeof(slot.values).dtype == jnp.int8:
@@ -115,7 +120,7 @@ class Store:
             self._found[key], self._mirrors[key] = found, mirrors
         return self._found[key] | self.buffers.get(key, {})
 
-    def values(self, key: str, mirrors: bool) -> dict[str, Any]:
+    def values(self, key: str, mirrors: bool) -> dict[str, PyTree]:
         """A buffer in full precision."""
         slots = jax.tree.map(
             lambda x: placement.on_device(jnp.asarray(x)), self.slots(key, mirrors)
@@ -130,7 +135,7 @@ class Store:
         if slots:
             self.buffers[key] = self.buffers.get(key, {}) | slots
 
-    def branch(self) -> "Store":
+    def branch(self) -> Store:
         """A store that starts as this one, and whose writes stay its own."""
         other = copy.copy(self)
         other.scalars, other.buffers = dict(self.scalars), dict(self.buffers)
@@ -145,7 +150,7 @@ class Store:
             elif self.state[key] is not None:
                 changes[key] = trees.replace(self.state[key], values)
             scales = {path: slot.scales for path, slot in slots.items()}
-            for name, new in ((key + PACKED, values), (key + SCALES, scales)):
+            for name, new in ((companion(key, PACKED), values), (companion(key, SCALES), scales)):
                 if name in self.state:
                     changes[name] = {p: new.get(p, old) for p, old in self.state[name].items()}
         for key in sorted(changes.keys() - self._foreign):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,13 @@ import jax.numpy as jnp
 from gradtx.numerics import placement, rounding, xla
 from gradtx.selectors import Tree
 from gradtx.storage.codecs import Slot
+from gradtx.storage.keys import MASTER
 from gradtx.storage.leaves import Leaf
 from gradtx.storage.store import MEND, State, Store, new_buffer
 from gradtx.trees import Leaves
 
-MASTER = "master"
 
-
-def is_low_precision(x: Any) -> bool:
+def is_low_precision(x: jax.Array) -> bool:
     return bool(jax.typeof(x).dtype.itemsize < 4)
 
 
@@ -32,18 +30,18 @@ def initial_masters(tree: Tree, params: Leaves, stepped: Mapping[str, Leaf]) -> 
     return new_buffer(MASTER, masters, tree, mirrors=not tree.is_placeholder)
 
 
-class Weights(Mapping[str, Any]):
+class Weights(Mapping[str, jax.Array]):
     """The parameters in full precision, each computed when a stage asks for it."""
 
     def __init__(self, params: Leaves | None, store: Store) -> None:
         self.params, self.store = params, store
         self.masters = store.slots(MASTER, mirrors=True)
 
-    def __getitem__(self, path: str) -> Any:
+    def __getitem__(self, path: str) -> jax.Array:
         assert self.params is not None
         param = placement.on_device(self.params[path])
         if path in self.masters:
-            return exact_value(param, placement.on_device(self.masters[path].values))
+            return exact_value(param, placement.on_device(self.masters[path].values))  # type: ignore[no-any-return]
         return placement.widen(param)
 
     def __contains__(self, path: object) -> bool:
@@ -56,8 +54,12 @@ class Weights(Mapping[str, Any]):
         return len(self.params or ())
 
     def rounded(
-        self, deltas: Leaves, leaves: Mapping[str, Leaf], is_step: Leaves, step: Any
-    ) -> Any:
+        self,
+        deltas: Leaves,
+        leaves: Mapping[str, Leaf],
+        is_step: Mapping[str, jax.Array | bool],
+        step: jax.Array,
+    ) -> Leaves:
         """Updates that lose nothing when the caller adds them. `is_step` is True, or traced."""
         updates, masters = dict(deltas), {}
         seeds = functools.cache(lambda seed: rounding.leaf_seeds(step, seed, deltas))
@@ -76,8 +78,7 @@ class Weights(Mapping[str, Any]):
             if is_step[path] is not True:
                 delta = jnp.where(is_step[path], delta, 0)
             if leaf.rounding_seed is not None:
-                seed = seeds(leaf.rounding_seed)[path]._replace(first_layer=leaf.first_layer)
-                update = _with_dither(delta, param, seed)
+                update = dithered(delta, param, seeds(leaf.rounding_seed)[path])
             elif path in self.masters:
                 master = placement.on_device(self.masters[path].values)
                 update, master = _with_master(delta, param, master)
@@ -99,7 +100,9 @@ def exact_value(param: jax.Array, master: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _with_master(delta: jax.Array, param: jax.Array, master: jax.Array) -> Any:
+def _with_master(
+    delta: jax.Array, param: jax.Array, master: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The update that takes the parameter to the rounding of its next master copy, and that copy.
 
     The master copy is the parameter plus its residual. Storing the residual itself would make
@@ -118,11 +121,20 @@ def _with_master(delta: jax.Array, param: jax.Array, master: jax.Array) -> Any:
     return update_to(target).astype(param.dtype), target
 
 
-@jax.jit
-def _with_dither(delta: jax.Array, param: jax.Array, seed: rounding.Seed) -> jax.Array:
-    """The update in the parameter's dtype that lands on a stochastic rounding of the target."""
-    start = placement.widen(param)
-    bits = rounding.random_bits(param.shape, seed.value(param.shape))
+@jax.jit(static_argnames="varies")
+def dithered(
+    delta: jax.Array, param: jax.Array, seed: rounding.Seed, varies: bool = False
+) -> jax.Array:
+    """The update in the parameter's dtype that lands on a stochastic rounding of the target.
+
+    If it `varies`, the random bits also depend on `delta`, for a seed that may stand still.
+    """
+    start, own = placement.widen(param), seed.value()
+    if varies:
+        own += jax.lax.bitcast_convert_type(
+            jax.lax.stop_gradient(delta).astype(jnp.float32), jnp.uint32
+        )
+    bits = rounding.random_bits(param.shape, own)
     target = rounding.stochastic(start + placement.widen(delta), param.dtype, bits)
     # Bits that say one half round to nearest, in fewer instructions than a cast takes on a CPU.
     return rounding.stochastic(placement.widen(target) - start, param.dtype, jnp.uint32(2**31))

@@ -19,7 +19,7 @@ from gradtx.trees import PyTree
 _INDICES_PER_DRAW = 2**14  # small epochs are shuffled several at a time
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def _is_list_of_numbers(node: object) -> bool:
     while isinstance(node, list) and node and isinstance(node[0], list):
         if len({len(row) if isinstance(row, list) else None for row in node}) > 1:
             return False
@@ -43,7 +43,7 @@ def as_arrays(tree: PyTree, only_floats: bool = False) -> PyTree:
     return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
 
 
-def is_stream(data: Any) -> bool:
+def is_stream(data: object) -> bool:
     """Whether `data` yields batches, as a generator or a data loader does."""
     is_leaf = jax.tree_util.all_leaves([data])
     return is_leaf and isinstance(data, Iterable) and not hasattr(data, "__array__")
@@ -72,7 +72,7 @@ class Order:
     seed: int
 
     @classmethod
-    def of(cls, data: PyTree, batch_size: int | None, replace: bool, seed: int) -> "Order":
+    def of(cls, data: PyTree, batch_size: int | None, replace: bool, seed: int) -> Order:
         examples = count_examples(data)
         size = examples if batch_size is None else COUNT.check("batch_size", batch_size)
         return cls(

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import COUNT, Divisor, checked
 from gradtx.arguments.glossary import documented
 from gradtx.numerics.norms import tree_norm
@@ -21,7 +21,7 @@ _FEWEST_FOR_A_MEDIAN = 5
 
 
 @documented
-def find_spikes(norms: Any, window: int = 50, factor: float = 5.0) -> np.ndarray:
+def find_spikes(norms: jax.typing.ArrayLike, window: int = 50, factor: float = 5.0) -> np.ndarray:
     """Finds the steps of a finished run at which the gradient norm jumped, or was not finite.
 
     To skip such steps as they come, use `skip_spikes`.
@@ -59,7 +59,7 @@ def _full_gradient(loss: Loss, size: int, params: PyTree, data: PyTree) -> PyTre
     return mean_over(lambda batch: loss.gradient(params, batch, None)[2], data, size)
 
 
-def _variance(loss: Loss, params: PyTree, data: PyTree, full: PyTree, draws: Any) -> Any:
+def _variance(loss: Loss, params: PyTree, data: PyTree, full: PyTree, draws: PyTree) -> jax.Array:
     def error(rows: jax.Array) -> jax.Array:
         grads = loss.gradient(params, jax.tree.map(lambda x: x[rows], data), None)[2]
         return tree_norm(jax.tree.map(jnp.subtract, grads, full))
@@ -69,7 +69,7 @@ def _variance(loss: Loss, params: PyTree, data: PyTree, full: PyTree, draws: Any
 
 @documented
 def gradient_noise(
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     params: PyTree,
     data: PyTree,
     batch_sizes: Sequence[int] = (1, 8, 64),

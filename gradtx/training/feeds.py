@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ _BYTES_PER_CHUNK = 2**25
 
 class Chunk(NamedTuple):
     data: PyTree
-    rows: Any  # for each step, what to take from the data; None for all of it
+    rows: (
+        np.ndarray | jax.Array | None
+    )  # for each step, what to take from the data; None for all of it
     length: int  # how many of the rows are real
 
 
@@ -77,6 +79,6 @@ def _copied(batch: PyTree) -> PyTree:
     return batch
 
 
-def _shapes(batch: PyTree) -> Any:
+def _shapes(batch: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(batch)
     return structure, [(x.shape, x.dtype) for x in leaves]

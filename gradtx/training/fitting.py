@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import COUNT, STEPS
 from gradtx.arguments.glossary import documented
 from gradtx.core import driver
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.selectors import Tree
+from gradtx.storage.keys import HYPERPARAMS, Key
 from gradtx.training.batching import Order, as_arrays, count_examples, is_stream
 from gradtx.training.feeds import ArrayFeed, StreamFeed, repeated
 from gradtx.training.loop import Loop, train
@@ -26,11 +28,11 @@ from gradtx.wrappers.hyperparameters import Injected, set_hyperparams
 
 
 def _start(
-    function: Any, params: Any, tx: GradientTransformation, **flags: bool
+    function: Function, params: PyTree, tx: GradientTransformation, **flags: bool
 ) -> tuple[Loss, Run]:
     loss, arrays = Loss.of(function, params.params if isinstance(params, Run) else params, **flags)
     given = {
-        scope.key("hyperparams").removesuffix("hyperparams") + name: value
+        Key.of(scope.key(HYPERPARAMS)).folder + name: value
         for scope in driver.root_scope(stage_of(tx), Tree(arrays)).walk()
         if isinstance(scope.stage, Injected)
         for name, value in scope.stage.settable.items()
@@ -57,10 +59,10 @@ def count_steps(steps: int | None, epochs: int | None, order: Order) -> int:
 
 @documented
 def fit(
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     params: PyTree | Run,
     tx: GradientTransformation,
-    data: Any,
+    data: PyTree,
     *,
     steps: int | None = None,
     epochs: int | None = None,
@@ -140,7 +142,7 @@ def fit(
 
 @documented
 def minimize(
-    function: Callable[..., Any],
+    function: Function,
     params: PyTree | Run,
     tx: GradientTransformation,
     *,
@@ -177,10 +179,10 @@ def minimize(
 
 @documented
 def compare(
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     params: PyTree,
     optimizers: Mapping[str, GradientTransformation],
-    data: Any = None,
+    data: PyTree = None,
     **options: Any,
 ) -> dict[str, Run]:
     """Races optimizers from one start on the same batches, and returns a `Run` for each name.

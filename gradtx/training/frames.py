@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
+from gradtx.trees import PyTree
 
-def is_pandas(x: Any) -> bool:
+
+def is_pandas(x: object) -> bool:
     return hasattr(x, "iloc")
 
 
@@ -37,11 +40,11 @@ class Frame:
 
     matrix: Any
     integers: dict[int, Any]  # by position, the columns that a float might not hold exactly
-    names: tuple[Any, ...]
+    names: tuple[Hashable, ...]
     flags: tuple[int, ...]  # the positions of boolean columns
 
     @classmethod
-    def of(cls, data: Any) -> "Frame":
+    def of(cls, data: Any) -> Frame:
         kinds = [dtype.kind for dtype in data.dtypes]
         matrix = to_numpy(data)
         whole = [at for at, kind in enumerate(kinds) if kind in "iu" and matrix.dtype.kind == "f"]
@@ -60,15 +63,15 @@ class Frame:
             else self.integers.get(at, self.matrix[:, at])
         )
 
-    def _position(self, name: Any) -> int:
+    def _position(self, name: Hashable) -> int:
         if name not in self.names:
             raise KeyError(f"The DataFrame has no column {name!r}. It has {list(self.names)}.")
         return self.names.index(name)
 
 
-def is_frame(x: Any) -> bool:
+def is_frame(x: object) -> bool:
     return isinstance(x, Frame)
 
 
-def as_matrices(batch: Any) -> Any:
+def as_matrices(batch: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.matrix if is_frame(x) else x, batch, is_leaf=is_frame)

@@ -13,22 +13,24 @@ import numpy as np
 from jax import lax
 
 from gradtx.training.feeds import LONGEST_CHUNK, Chunk
-from gradtx.training.problem import Carry, Problem, all_finite, key_at
+from gradtx.training.problem import Carry, Problem, Record, all_finite, key_at
 from gradtx.training.runs import Run, joined
 
 _SECONDS_PER_CHUNK = 0.25  # how long Ctrl-C and the progress bar may have to wait
 _BYTES_OF_RECORDS = 2**26
 
 
-def _advance(problem: Problem, carry: Carry, chunk: Chunk, first: Any, key: Any) -> Any:
+def _advance(
+    problem: Problem, carry: Carry, chunk: Chunk, first: jax.Array, key: jax.Array | None
+) -> tuple[Carry, Record, jax.Array]:
     """A scan whose length is an argument, so that chunks of any length share one program."""
 
     @jax.jit
-    def step(index: Any, carry: Carry) -> Any:
+    def step(index: jax.Array, carry: Carry) -> tuple[Carry, Record]:
         rows = None if chunk.rows is None else chunk.rows[index]
         return problem.step(carry, chunk.data, rows, key_at(key, first + index))
 
-    def body(index: Any, both: Any) -> Any:
+    def body(index: jax.Array, both: tuple[Carry, Record]) -> tuple[Carry, Record]:
         carry, record = step(index, both[0])
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return carry, jax.tree.map(put, both[1], record)
@@ -50,7 +52,7 @@ class _Progress(NamedTuple):
 
 
 class Loop:
-    def __init__(self, problem: Problem, start: Run, feed: Any, key: Any) -> None:
+    def __init__(self, problem: Problem, start: Run, feed: Any, key: jax.Array | None) -> None:
         self.problem, self.feed, self.key = problem, feed, key
         # Compiled for this call alone: the loss may read values that have changed since the last.
         self.compiled, self.built_with = (
@@ -73,11 +75,11 @@ class Loop:
             **outcome,
         )
 
-    def note(self, carry: Carry, steps: int, piece: dict[str, Any]) -> None:
+    def note(self, carry: Carry, steps: int, piece: Record) -> None:
         self.history[self.now.pieces :] = [piece]
         self.now = _Progress(carry, self.now.step + steps, self.now.pieces + 1)
 
-    def _take(self, chunk: Chunk) -> tuple[Carry, dict[str, Any], bool]:
+    def _take(self, chunk: Chunk) -> tuple[Carry, Record, bool]:
         carry, records, finite = self.compiled(self.now.carry, chunk, self.now.step, self.key)
         self.room = len(records["loss"])
         records = jax.tree.map(lambda x: np.array(np.asarray(x)[: chunk.length]), records)

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import trees
+from gradtx.arguments.calls import Function
 from gradtx.numerics import placement
 from gradtx.state.evaluation import eval_params
+from gradtx.storage.store import State
 from gradtx.training import frames
 from gradtx.training.batching import as_arrays, count_examples
 from gradtx.trees import PyTree
@@ -20,14 +21,14 @@ from gradtx.trees import PyTree
 class Loss:
     """The user's function, called one way whatever it takes."""
 
-    function: Callable[..., Any]
-    structure: Any
-    constants: tuple[Any, ...]  # the parameter tree's leaves that are not arrays
+    function: Function
+    structure: jax.tree_util.PyTreeDef
+    constants: tuple[object, ...]  # the parameter tree's leaves that are not arrays
     has_aux: bool = False
     has_data: bool = True
 
     @classmethod
-    def of(cls, function: Any, params: PyTree, **flags: bool) -> tuple["Loss", PyTree]:
+    def of(cls, function: Function, params: PyTree, **flags: bool) -> tuple[Loss, PyTree]:
         """The loss, and the arrays among `params`."""
         leaves, structure = jax.tree.flatten(as_arrays(params))
         # In a model that holds functions, as Equinox's do, Python numbers are settings.
@@ -53,14 +54,14 @@ class Loss:
         arrays = iter(jax.tree.leaves(params))
         return self.structure.unflatten([next(arrays) if x is None else x for x in self.constants])
 
-    def __call__(self, params: PyTree, batch: PyTree, key: Array | None) -> tuple[Array, Any]:
-        def call(batch: PyTree) -> Any:
+    def __call__(self, params: PyTree, batch: PyTree, key: Array | None) -> tuple[Array, PyTree]:
+        def call(batch: PyTree) -> PyTree:
             args = [*([batch] if self.has_data else []), *([] if key is None else [key])]
             return self.function(self.whole(params), *args)
 
         try:
             result = call(frames.as_matrices(batch))
-        except (TypeError, IndexError):  # as from a matrix that is asked for a column by name
+        except TypeError, IndexError:  # as from a matrix that is asked for a column by name
             if not any(map(frames.is_frame, jax.tree.leaves(batch, is_leaf=frames.is_frame))):
                 raise
             result = call(batch)
@@ -76,10 +77,12 @@ class Loss:
             )
         return placement.widen(loss), aux
 
-    def gradient(self, params: PyTree, batch: PyTree, key: Any, scale: Any = 1.0) -> Any:
+    def gradient(
+        self, params: PyTree, batch: PyTree, key: Array | None, scale: Array | float = 1.0
+    ) -> tuple[Array, PyTree, PyTree]:
         """The loss, the auxiliary output, and the direction uphill times `scale`."""
 
-        def scaled(params: PyTree) -> Any:
+        def scaled(params: PyTree) -> PyTree:
             loss, aux = self(params, batch, key)
             return loss * scale, (loss, aux)
 
@@ -93,7 +96,7 @@ def mean_over(function: Callable[[PyTree], PyTree], data: PyTree, size: int) -> 
     size = min(size, examples)
     whole, rest = divmod(examples, size)
 
-    def share(start: Any, length: int) -> PyTree:
+    def share(start: Array | int, length: int) -> PyTree:
         batch = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, length), data)
         return jax.tree.map(lambda x: placement.widen(x) * (length / examples), function(batch))
 
@@ -107,7 +110,9 @@ def mean_over(function: Callable[[PyTree], PyTree], data: PyTree, size: int) -> 
     )
 
 
-def validation_loss(loss: Loss, size: int, data: PyTree, carry: Any, key: Any) -> Any:
+def validation_loss(
+    loss: Loss, size: int, data: PyTree, carry: tuple[PyTree, State], key: Array | None
+) -> PyTree:
     params = eval_params(carry[1], carry[0])
     return mean_over(lambda batch: loss(params, batch, key)[0], data, size)
 

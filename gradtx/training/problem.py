@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,17 @@ from gradtx.numerics.apply import apply_updates
 from gradtx.numerics.norms import norm_in_a_loop
 from gradtx.optimizers.quasi_newton import lbfgs
 from gradtx.selectors import Tree
+from gradtx.state.evaluation import value_and_grad_from_state
 from gradtx.state.metrics import metrics
+from gradtx.storage.keys import Key
 from gradtx.storage.store import State
 from gradtx.training.batching import count_examples
 from gradtx.training.losses import Loss
-from gradtx.transforms.line_search import value_and_grad_from_state
 from gradtx.trees import PyTree
 from gradtx.wrappers.guards import Guard, LossScaling
 
-Carry: TypeAlias = tuple[PyTree, State]
+type Carry = tuple[PyTree, State]
+type Record = dict[str, PyTree]  # what the history keeps of a step
 
 
 def own(tx: GradientTransformation) -> GradientTransformation:
@@ -42,7 +44,9 @@ class Problem:
         self.loss, self.tx, self.stage = loss, tx, stage_of(tx)
         self.remainder, self.records_path = remainder, records_path
 
-    def step(self, carry: Carry, data: PyTree, rows: Any, key: Any) -> tuple[Carry, dict[str, Any]]:
+    def step(
+        self, carry: Carry, data: PyTree, rows: Any, key: Array | None
+    ) -> tuple[Carry, Record]:
         """One step on the `rows` of `data`: all for `None`, or a vector, or one stacked batch."""
         params, state = carry
         root = driver.root_scope(self.stage, Tree(params))
@@ -53,7 +57,7 @@ class Problem:
             remainder, rows = 0, jnp.where(rows < 0, ~rows, rows)
         on_batch = functools.partial(self._on_batch, data, rows, remainder)
 
-        def evaluate(batch: PyTree, share: float) -> Any:
+        def evaluate(batch: PyTree, share: float) -> PyTree:
             size = count_examples(batch) if self.loss.has_data else 1
             if rows is None and key is None and self._has_searched(state):
                 reused = value_and_grad_from_state(lambda p: self.loss(p, batch, None)[0])
@@ -61,7 +65,7 @@ class Problem:
                 return loss, None, jax.tree.map(jnp.conj, grads), share, size
             return *self.loss.gradient(params, batch, key, share * scaling.scale), share, size
 
-        def value_fn(params: PyTree) -> Any:
+        def value_fn(params: PyTree) -> PyTree:
             return on_batch(lambda batch, share: share * self.loss(params, batch, key)[0])
 
         loss, aux, grads, share, size = on_batch(evaluate)
@@ -72,7 +76,9 @@ class Problem:
         keywords |= {"weight": size} if "weight" in self.stage.keywords else {}
         updates, state = self.tx.update(grads, state, params, **keywords)
 
-        record |= {name: x for name, x in metrics(state).items() if "learning_rate" in name}
+        record |= {
+            name: x for name, x in metrics(state).items() if Key.of(name).name == "learning_rate"
+        }
         record |= {"aux": aux} if self.loss.has_aux else {}
         record |= {"path": params} if self.records_path else {}
         return (apply_updates(params, updates), state), record
@@ -93,8 +99,8 @@ class Problem:
         )
 
     def _on_batch(
-        self, data: PyTree, rows: Any, remainder: int, function: Callable[[PyTree, float], Any]
-    ) -> Any:
+        self, data: PyTree, rows: Any, remainder: int, function: Callable[[PyTree, float], PyTree]
+    ) -> PyTree:
         """`function(batch, share)`, where a short batch has less than a full share."""
 
         def run(rows: Any, share: float = 1.0) -> Any:
@@ -106,22 +112,22 @@ class Problem:
         share = 1.0 if "weight" in self.stage.keywords else remainder / len(rows)  # by `accumulate`
         full = jax.jit(lambda: run(rows))
 
-        def short() -> Any:
+        def short() -> PyTree:
             return jax.tree.map(_padded, run(rows[:remainder], share), full.eval_shape())
 
         return lax.cond(rows[-1] < 0, short, full)
 
-    def is_sound(self, record: dict[str, Any]) -> Any:
+    def is_sound(self, record: Record) -> Array:
         """Whether a step's loss and gradient were finite, or a guard was there to skip it."""
         is_guarded = any(
             isinstance(each, Guard)
             or (isinstance(each, Foreign) and each.name == "apply_if_finite")
             for each in self.stage.descendants()
         )
-        return is_guarded | ((abs(record["loss"]) < jnp.inf) & (record["grad_norm"] < jnp.inf))
+        return is_guarded | ((abs(record["loss"]) < jnp.inf) & (record["grad_norm"] < jnp.inf))  # type: ignore[no-any-return]
 
 
-def _padded(x: Any, like: Any) -> Any:
+def _padded(x: Array, like: jax.ShapeDtypeStruct) -> Array:
     """A result with a row for each example, filled up with NaN, or with 0 if it holds no floats."""
     if jnp.shape(x) == like.shape:
         return x
@@ -135,5 +141,5 @@ def all_finite(params: PyTree) -> Array:
     return jnp.stack(finite).all()
 
 
-def key_at(key: Array | None, step: Any) -> Array | None:
+def key_at(key: Array | None, step: Array | int) -> Array | None:
     return None if key is None else jax.random.fold_in(key, step)

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import COUNT, Decay, Divisor, checked
 from gradtx.arguments.glossary import documented
 from gradtx.core.pair import GradientTransformation
 from gradtx.state.metrics import metrics
+from gradtx.storage.keys import STEP, Key
 from gradtx.training.batching import Order, as_arrays, is_stream
 from gradtx.training.losses import Loss
-from gradtx.training.problem import Problem, key_at, own
+from gradtx.training.problem import Carry, Problem, key_at, own
 from gradtx.trees import PyTree
 
 _MOST_CALLS_PER_STEP = 4096  # a guard may skip steps for ever
@@ -35,18 +37,25 @@ class RateCurve:
 
 
 class _Climb(NamedTuple):
-    step: Any  # of the optimizer, which may take several calls for one
-    calls: Any
-    carry: Any
-    window: Any  # the sum of the losses in this step's calls so far, and their number
-    losses: Any
-    smoothed: Any
-    going: Any
+    step: jax.Array  # of the optimizer, which may take several calls for one
+    calls: jax.Array | int
+    carry: Carry
+    window: jax.Array  # the sum of the losses in this step's calls so far, and their number
+    losses: jax.Array
+    smoothed: jax.Array
+    going: jax.Array | bool
 
 
 def _climb(
-    loss: Loss, optimizer: Any, params: Any, data: Any, rows: Any, key: Any, rates: Any, decay: Any
-) -> Any:
+    loss: Loss,
+    optimizer: Function,
+    params: PyTree,
+    data: PyTree,
+    rows: PyTree,
+    key: PyTree,
+    rates: jax.Array,
+    decay: float,
+) -> tuple[jax.Array, ...]:
     steps, settled = len(rates), len(rates) // 10  # by then the average has settled
 
     def body(now: _Climb) -> _Climb:
@@ -65,7 +74,7 @@ def _climb(
         noise = jnp.maximum(noise, 1e-4 * jnp.abs(start))
         has_fallen = start - jnp.min(smoothed) > 5 * noise
         is_low = (step <= settled) | (mean <= start + jnp.where(has_fallen, 0, 20 * noise))
-        clocks = [x for name, x in metrics(carry[1]).items() if name.rpartition("/")[2] == "step"]
+        clocks = [x for name, x in metrics(carry[1]).items() if Key.of(name).name == STEP]
         reached = functools.reduce(jnp.minimum, clocks)
         going = is_low & jnp.isfinite(mean) & (window[1] < _MOST_CALLS_PER_STEP)
         window, reached = jnp.where(reached > step, 0, window), jnp.where(going, reached, step + 1)
@@ -79,7 +88,7 @@ def _climb(
 
 @documented
 def find_learning_rate(
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     params: PyTree,
     optimizer: Callable[[Any], GradientTransformation],
     data: PyTree,

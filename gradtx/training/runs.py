@@ -47,7 +47,7 @@ class Run:
         A row is a step. Its "validation_loss" is from after that step, or NaN if there is none.
         """
         length = len(self.history.get("loss", ()))
-        columns = {"step": np.arange(self.step - length, self.step)}
+        columns: dict[str, Any] = {"step": np.arange(self.step - length, self.step)}
         series = trees.present(
             {n: x for n, x in self.history.items() if not n.startswith("validation_")}
         )

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,41 +12,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import COUNT
 from gradtx.arguments.glossary import documented
+from gradtx.core.pair import GradientTransformation
 from gradtx.training.batching import Order, as_arrays, is_stream
 from gradtx.training.feeds import LONGEST_CHUNK, ArrayFeed, Chunk
 from gradtx.training.fitting import count_steps, validation_data
 from gradtx.training.losses import Loss, validation_loss
-from gradtx.training.problem import Carry, Problem, all_finite, key_at, own
+from gradtx.training.problem import Carry, Problem, Record, all_finite, key_at, own
 from gradtx.training.runs import Run, joined
 from gradtx.trees import PyTree
 
 
 class _Lane(NamedTuple):
-    rate: Any
-    key: Any
+    rate: jax.Array | None
+    key: jax.Array | None
     carry: Carry
     last_sound: Carry  # the last carry whose loss was finite
-    sound_steps: Any
+    sound_steps: PyTree
 
 
-def _at_rate(optimizer: Any, rate: Any) -> Any:
+def _at_rate(optimizer: Any, rate: jax.Array | None) -> GradientTransformation:
     return own(optimizer if rate is None else optimizer(rate))
 
 
 def _advance(
-    loss: Loss, optimizer: Any, remainder: int, lanes: _Lane, chunk: Chunk, first: Any
-) -> Any:
-    def run(lane: _Lane, rows: Any) -> Any:
+    loss: Loss, optimizer: Any, remainder: int, lanes: _Lane, chunk: Chunk, first: jax.Array
+) -> tuple[_Lane, Record]:
+    def run(lane: _Lane, rows: PyTree) -> tuple[_Lane, Record]:
         problem = Problem(loss, _at_rate(optimizer, lane.rate), remainder)
 
         @jax.jit
-        def step(index: Any, carry: Carry) -> Any:
+        def step(index: jax.Array, carry: Carry) -> tuple[Carry, Record]:
             at = None if rows is None else rows[index]
             return problem.step(carry, chunk.data, at, key_at(lane.key, first + index))
 
-        def body(index: Any, both: tuple[_Lane, Any]) -> Any:
+        def body(index: jax.Array, both: tuple[_Lane, Record]) -> tuple[_Lane, Record]:
             now, records = both
             carry, record = step(index, now.carry)
             sound = (now.sound_steps == first + index) & problem.is_sound(record)
@@ -58,18 +60,18 @@ def _advance(
 
         shapes = step.eval_shape(chunk.length, lane.carry)[1]
         empty = {name: jnp.zeros(LONGEST_CHUNK, x.dtype) for name, x in shapes.items()}
-        return lax.fori_loop(0 * chunk.length, chunk.length, body, (lane, empty))
+        return lax.fori_loop(0 * chunk.length, chunk.length, body, (lane, empty))  # type: ignore[no-any-return]
 
     has_own_rows = chunk.rows is not None and chunk.rows.ndim == 3
     return jax.vmap(run, (0, 0 if has_own_rows else None))(lanes, chunk.rows)
 
 
 @jax.jit
-def _stacked(lanes: list[_Lane]) -> Any:
+def _stacked(lanes: list[_Lane]) -> PyTree:
     return jax.tree.map(lambda *xs: jnp.stack(xs), *lanes)
 
 
-def _finished(lane: _Lane, loss: Loss, steps: int, history: dict[str, Any]) -> Run:
+def _finished(lane: _Lane, loss: Loss, steps: int, history: Record) -> Run:
     carry, outcome = lane.carry, dict[str, Any]()
     if (sound := int(lane.sound_steps)) < steps or not all_finite(carry[0]):
         carry, steps = lane.last_sound, max(sound - 1, 0)
@@ -82,8 +84,8 @@ def _finished(lane: _Lane, loss: Loss, steps: int, history: dict[str, Any]) -> R
 
 @documented
 def sweep(
-    loss_fn: Callable[..., Any],
-    params: Any,
+    loss_fn: Function,
+    params: PyTree,
     optimizer: Any,
     data: PyTree,
     *,

@@ -1,27 +1,26 @@
 """The classic scalings, each composed from the moments."""
 
-from typing import Any
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Decay, Factor, NonNegative
-from gradtx.core.combinators import chain, fork, identity
-from gradtx.core.pair import GradientTransformation, composition
+from gradtx import GradientTransformation, chain, fork, identity
+from gradtx.extend import Decay, Factor, NonNegative, composition
 from gradtx.transforms import corrections
-from gradtx.transforms.compression import stored_as
 from gradtx.transforms.moments import divide_by_root, momentum, second_moment, sum_of_squares
+from gradtx.transforms.shorthand import stored_as
 
 
 def corrected(
-    tx: GradientTransformation, decay: Any, wanted: bool = True
+    tx: GradientTransformation, decay: Decay, wanted: bool = True
 ) -> GradientTransformation:
     return chain(tx, corrections.bias_correction(decay)) if wanted else tx
 
 
-def divide(eps: Any, in_sqrt: bool) -> GradientTransformation:
+def divide(eps: NonNegative, in_sqrt: bool) -> GradientTransformation:
     return divide_by_root(0.0, eps) if in_sqrt else divide_by_root(eps)
 
 
 def adam_moments(
-    b1: Any, b2: Any, mu_dtype: Any = None, nesterov: bool = False
+    b1: Decay, b2: Decay, mu_dtype: DTypeLike | None = None, nesterov: bool = False
 ) -> GradientTransformation:
     """A record of the two bias-corrected moments, `m` and `v`."""
     m, v = stored_as(mu_dtype, momentum(b1)), corrected(second_moment(b2), b2)
@@ -31,7 +30,9 @@ def adam_moments(
 
 
 @composition
-def ema(decay: Decay, debias: bool = True, accumulator_dtype: Any = None) -> GradientTransformation:
+def ema(
+    decay: Decay, debias: bool = True, accumulator_dtype: DTypeLike | None = None
+) -> GradientTransformation:
     """A moving average of the input: `momentum`, and then `bias_correction`.
 
     Args:
@@ -96,7 +97,7 @@ def scale_by_adam(
     b2: Decay = 0.999,
     eps: NonNegative = 1e-8,
     eps_root: NonNegative = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:

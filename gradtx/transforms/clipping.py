@@ -1,26 +1,24 @@
 """Limiting the size of an update."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import Limit, NonNegative
-from gradtx.core.declarations import Scalar, Statistic
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.pieces import leafwise
-from gradtx.numerics.norms import norm
+from gradtx import Buffer, GradientTransformation, Scalar, Statistic, leafwise, partition, piece
+from gradtx.extend import Decay, Limit, NonNegative, Number, Positive, Selector, norm
+from gradtx.transforms.moments import Pair
 from gradtx.transforms.shorthand import per_element
 
 
-def shrinkage(size: Array, limit: Any) -> Array:
+def shrinkage(size: Array, limit: Number) -> Array:
     """min(1, limit / size): 1 for 0 / 0, and NaN for a NaN size."""
     within = size <= limit
     return jnp.where(within, 1, jnp.where(within, 0, limit) / jnp.where(within, 1, size))
 
 
-def clipped(g: Array, limit: Any) -> Array:
+def clipped(g: Array, limit: Number) -> Array:
     return g * shrinkage(jnp.abs(g), limit) if jnp.iscomplexobj(g) else jnp.clip(g, -limit, limit)
 
 
@@ -80,7 +78,7 @@ def clip_by_block_rms(threshold: Limit) -> GradientTransformation:
         [1.0, -1.0]
     """
 
-    def rule(g: Array, size: Array, limit: Any) -> Array:
+    def rule(g: Array, size: Array, limit: Number) -> Array:
         return g * shrinkage(size, limit)
 
     return per_element(rule, size=Statistic("rms", over="leaf"), limit=threshold)
@@ -106,10 +104,61 @@ def adaptive_grad_clip(
         2.0
     """
 
-    def rule(g: Array, param: Array, clipping: Any, eps: Any) -> Array:
+    def rule(g: Array, param: Array, clipping: Number, eps: Number) -> Array:
         axes = axis
         if axis is None and g.squeeze().ndim > 1:
             axes = 0 if g.ndim < 4 else range(g.ndim - 1)
         return g * shrinkage(norm(g, axes), clipping * jnp.maximum(norm(param, axes), eps))
 
     return leafwise(rule, makes_step=False, clipping=clipping, eps=eps)
+
+
+@piece
+def clip_by_recent_norm(
+    ratio: Positive = 2.0, decay: Decay = 0.99, stacked: Selector = None, axis: int = 0
+) -> GradientTransformation:
+    """Limits each layer's gradient to a multiple of its own recent norm, so that no spike gets in.
+
+        u = g · min(1, ratio · r / ‖g‖)
+        r ← decay · r + (1 - decay) · ‖u‖
+
+    It needs no norm of the whole model, so `update_in_backward` runs it in one backward pass. Until
+    there have been 1 / (1 - decay) steps, r is the plain mean of their norms.
+
+    Args:
+        ratio: How many times its recent norm a gradient may be.
+        stacked: A selector of the parameters that hold a stack of layers. Each of their layers is
+            measured alone. Any other parameter counts as one layer.
+        axis: The axis of those stacks that runs over the layers.
+
+    Examples:
+        >>> tx = gradtx.clip_by_recent_norm(stacked="layers")
+        >>> _, state = tx.update({"layers": jnp.ones(2)}, tx.init({"layers": jnp.ones(2)}))
+        >>> tx.update({"layers": jnp.array([1.5, 100.0])}, state)[0]["layers"].tolist()
+        [1.5, 2.0]
+    """
+
+    def clipping(is_stack: bool) -> GradientTransformation:
+        def measured(x: Array) -> Array:
+            if is_stack and not -x.ndim <= axis < x.ndim:
+                raise ValueError(f"A stacked parameter of shape {x.shape} has no axis {axis}.")
+            return norm(x, [a for a in range(x.ndim) if not (is_stack and a == axis % x.ndim)])
+
+        def rule(g: Array, recent: Array, count: Array, ratio: Number, decay: Number) -> Pair:
+            size = measured(g)
+            factor = jnp.where(recent == 0, 1, shrinkage(size, ratio * recent))
+            share = jnp.where(recent == 0, 1, jnp.maximum(1 - decay, 1 / (count + 1)))
+            # A gradient of zeros or NaNs says nothing about the usual size.
+            counts = (size > 0) & jnp.isfinite(size)
+            return g * factor, jnp.where(counts, recent + share * (size * factor - recent), recent)
+
+        buffers = {
+            "recent_norm": Buffer(lambda p: jnp.zeros_like(jax.eval_shape(measured, p)), "other")
+        }
+        return leafwise(rule, buffers, makes_step=False, ratio=ratio, decay=decay)
+
+    if stacked is None:
+        return clipping(False)
+    return partition(
+        {"stacked": clipping(True), "rest": clipping(False)}, where={"stacked": stacked}
+    )

@@ -1,33 +1,31 @@
 """Undoing the start of a moving average at zero."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import Decay, is_concrete
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics import xla
+from gradtx import GradientTransformation, piece
+from gradtx.extend import Decay, Leaves, Number, is_concrete, stored
 from gradtx.transforms.moments import average
 from gradtx.transforms.shorthand import join_per_element, per_element
 
 _LOG_OF_ZERO = -1000.0  # finite, and its exponential is 0 even in float64
 
 
-def log_decay(decay: Any) -> Any:
+def log_decay(decay: Number) -> Number:
     if is_concrete(decay):
         return math.log(decay) if decay else _LOG_OF_ZERO
     return jnp.where(decay > 0, jnp.log1p(jnp.where(decay > 0, decay - 1, 0)), _LOG_OF_ZERO)
 
 
-def correction(log_product: Array, decay: Any) -> tuple[dict[str, Array], Array]:
+def correction(log_product: Array, decay: Number) -> tuple[Leaves, Array]:
     """Keeps the logarithm of the product of all decays so far: t · log(decay), if it is constant.
 
     The rule gets `now` = 1 / (1 - that product).
     """
     # From the stored value, so that the corrections of all moments share one kernel.
-    log_product = xla.stored(log_product + log_decay(decay))
+    log_product = stored(log_product + log_decay(decay))
     return {"now": -1 / jnp.expm1(log_product)}, log_product
 
 
@@ -71,11 +69,11 @@ def nesterov_correction(decay: Decay) -> GradientTransformation:
         ... )
     """
 
-    def prepare(log_product: Array, decay: Any) -> Any:
+    def prepare(log_product: Array, decay: Number) -> tuple[Leaves, Array]:
         values, log_product = correction(log_product, decay)
         return values | {"ahead": correction(log_product, decay)[0]["now"]}, log_product
 
-    def rule(m: Array, g: Array, *, decay: Any, now: Array, ahead: Array) -> Array:
+    def rule(m: Array, g: Array, *, decay: Number, now: Array, ahead: Array) -> Array:
         return average(m * ahead, g * now, decay)
 
     scalars = {"m/bias_correction": 0.0}  # Adam's key, so that a run can switch between the two

@@ -1,16 +1,11 @@
 """Pulling the weights towards zero."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import NonNegative, is_zero
-from gradtx.core.combinators import identity, on
-from gradtx.core.declarations import Hyperparameter
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.selectors import Selector
-from gradtx.transforms.shorthand import per_element
+from gradtx import GradientTransformation, Hyperparameter, identity, piece
+from gradtx.extend import NonNegative, Number, Selector, is_zero
+from gradtx.transforms.shorthand import on, per_element
 
 
 @piece
@@ -35,7 +30,7 @@ def add_decayed_weights(
         [3.0, 1.0]
     """
 
-    def rule(g: Array, param: Array, rate: Any) -> Any:
+    def rule(g: Array, param: Array, rate: Number) -> Array:
         if cautious:
             param = jnp.where((jnp.sign(g).conj() * param).real >= 0, param, 0)
         return g + rate * param

@@ -1,41 +1,47 @@
 """Other ways to measure the gradient's size, element by element, and to divide by it."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import Range, ScalarOrSchedule
-from gradtx.core.context import next_step
-from gradtx.core.declarations import Buffer
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics.norms import quotient, root, square
+from gradtx import Buffer, GradientTransformation, ScalarOrSchedule, Schedule, piece
+from gradtx.extend import (
+    Decay,
+    Leaves,
+    NonNegative,
+    Number,
+    Range,
+    next_step,
+    quotient,
+    root,
+    square,
+)
 from gradtx.transforms.clipping import clipped
 from gradtx.transforms.corrections import log_decay
 from gradtx.transforms.moments import Pair, average, over_root
 from gradtx.transforms.shorthand import join_per_element, per_element
 
-Threshold = Annotated[ScalarOrSchedule, Range("a number, 4 or more", lambda x: x >= 4)]
+type Threshold = Annotated[ScalarOrSchedule, Range("[4, inf]")]
 
 
 @piece
-def additive_second_moment(decay: Any) -> GradientTransformation:
+def additive_second_moment(decay: Decay) -> GradientTransformation:
     """Yogi's v, which moves towards g² by (1 - decay) · g², however far away it is."""
 
-    def rule(g: Array, v: Array, decay: Any) -> Pair:
+    def rule(g: Array, v: Array, decay: Number) -> Pair:
         v = v.real - (1 - decay) * jnp.sign(v.real - square(g)) * square(g)
         return v, v
 
     return per_element(rule, {"second_moment": Buffer(1e-6, "squares")}, decay=decay)
 
 
-def _langevin(y: Any) -> Any:
+def _langevin(y: Number) -> Number:
     """coth y - 1/y, for y up to 1/2."""
     return y * (1 / 3 - y**2 * (1 / 45 - y**2 * (2 / 945 - y**2 * (1 / 4725 - y**2 * 2 / 93555))))
 
 
-def _rectifier(count: Array, decay: Any, threshold: Any) -> Any:
+def _rectifier(count: Array, decay: Number, threshold: Number) -> tuple[Leaves, Array]:
     t, rate, limit = count.astype(float) + 1, -log_decay(decay), 2 / (1 - decay) - 1
     late = limit - 2 * t / jnp.expm1(jnp.minimum(t * rate, 80))
     # Early on, that is a small difference of large numbers. This is the same, as t less a little.
@@ -50,11 +56,11 @@ def _rectifier(count: Array, decay: Any, threshold: Any) -> Any:
 
 @piece
 def divide_when_tractable(
-    decay: Any, eps: Any, eps_root: Any, threshold: Any
+    decay: Decay, eps: NonNegative, eps_root: NonNegative, threshold: Threshold
 ) -> GradientTransformation:
     """RAdam's join: m until v averages `threshold` samples, then r · m / √v, with r rising to 1."""
 
-    def rule(m: Array, v: Array, *, ready: Array, r: Array, eps: Any, eps_root: Any) -> Array:
+    def rule(m: Array, v: Array, *, ready: Array, r: Array, eps: Number, eps_root: Number) -> Array:
         return jnp.where(ready, r * over_root(m, v, eps, eps_root), m)
 
     values = {"decay": decay, "eps": eps, "eps_root": eps_root, "threshold": threshold}
@@ -63,7 +69,7 @@ def divide_when_tractable(
 
 @piece
 def divide_by_earlier_root(
-    decay: Any, eps: Any, limit: Callable[[Array], Any] | None
+    decay: Decay, eps: NonNegative, limit: Schedule | None
 ) -> GradientTransformation:
     """ADOPT's g / max(√v, eps), with a v that does not include g yet, clipped to limit(count)."""
 
@@ -71,7 +77,7 @@ def divide_by_earlier_root(
         most = jnp.inf if limit is None else limit(count.astype(float))
         return {"first": count == 0, "most": jnp.where(count == 0, 0.0, most)}
 
-    def rule(g: Array, v: Array, *, decay: Any, eps: Any, first: Array, most: Array) -> Pair:
+    def rule(g: Array, v: Array, *, decay: Number, eps: Number, first: Array, most: Array) -> Pair:
         u = clipped(quotient(g, jnp.maximum(root(v), eps)), most)
         return u, jnp.where(first, square(g), average(v.real, square(g), decay))
 

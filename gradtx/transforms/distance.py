@@ -1,20 +1,14 @@
 """Prodigy's estimate of the distance to the solution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.declarations import Buffer, Keyword, Scalar
-from gradtx.core.pair import piece
-from gradtx.core.runner import Runner
-from gradtx.core.wrapper import Wrapper
-from gradtx.numerics.norms import quotient
+from gradtx import Buffer, Keyword, Runner, Scalar, ScalarOrSchedule, Wrapper, piece
+from gradtx.extend import Leaves, Number, quotient
 from gradtx.transforms.clipping import clipped
 from gradtx.transforms.corrections import log_decay
 from gradtx.transforms.moments import Pair
 from gradtx.transforms.shorthand import per_element
-from gradtx.trees import Leaves
 
 
 def _range_of(x: Array) -> float:
@@ -31,13 +25,15 @@ def _gain(g: Array, origin: Array, param: Array, is_first: Array) -> Pair:
     return (g.conj() * (origin - param)).real, origin
 
 
-def _weighted_sum(g: Array, total: Array, factor: Array, decay: Any) -> Pair:
+def _weighted_sum(g: Array, total: Array, factor: Array, decay: Number) -> Pair:
     total = decay * total + _scaled(g, factor)
     return total, total
 
 
 class Distance(Wrapper):
-    def __init__(self, initial: Any, safeguard_warmup: bool, *settings: Any) -> None:
+    def __init__(
+        self, initial: Number, safeguard_warmup: bool, *settings: ScalarOrSchedule
+    ) -> None:
         factor = Keyword("prodigy_factor")
         super().__init__(
             per_element(_gain, {"origin": Buffer(holds="parameters")}, is_first=lambda t: t == 0),
@@ -74,12 +70,12 @@ class Distance(Wrapper):
 
 @piece
 def estimate_distance(
-    learning_rate: Any,
-    beta1: Any,
-    beta2: Any,
-    beta3: Any,
-    estim_lr0: Any,
-    estim_lr_coef: Any,
+    learning_rate: ScalarOrSchedule,
+    beta1: ScalarOrSchedule,
+    beta2: ScalarOrSchedule,
+    beta3: ScalarOrSchedule,
+    estim_lr0: Number,
+    estim_lr_coef: ScalarOrSchedule,
     safeguard_warmup: bool,
 ) -> Wrapper:
     """Returns a record: `m` and `v` are d · g, `d` is the new bound, and `rate` the step size."""

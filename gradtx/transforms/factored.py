@@ -2,25 +2,34 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.arguments.checks import Count, NonNegative, Steps
-from gradtx.core.declarations import Buffer, Statistic
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.pieces import leafwise
-from gradtx.numerics import placement, xla
-from gradtx.numerics.norms import bounded, quotient, root, square
+from gradtx import Buffer, GradientTransformation, Statistic, leafwise, piece
+from gradtx.extend import (
+    Count,
+    Decay,
+    Leaves,
+    NonNegative,
+    Number,
+    Steps,
+    bounded,
+    filled,
+    quotient,
+    root,
+    square,
+    stored,
+    unfused,
+)
 from gradtx.transforms.moments import Pair, average, over_root
 from gradtx.transforms.shorthand import per_element
 
 
 def _zeros(param: Array, *summed: int) -> Array:
     shape = [n for axis, n in enumerate(param.shape) if axis not in summed]
-    return jnp.zeros(shape, placement.real(param.dtype))
+    return jnp.zeros(shape, jnp.finfo(param.dtype).dtype)
 
 
 def _limited(squares: Array) -> Array:
@@ -39,7 +48,7 @@ def scale_by_factored_rms(
     step_offset: Steps = 0,
     min_dim_size_to_factor: Count = 128,
     epsilon: NonNegative = 1e-30,
-    decay_rate_fn: Callable[[Array, Any], Any] | None = None,
+    decay_rate_fn: Callable[[Array, Number], Number] | None = None,
 ) -> GradientTransformation:
     """Adafactor's g / √v, where a large matrix keeps only the row and column means of v.
 
@@ -64,17 +73,17 @@ def scale_by_factored_rms(
         is_large = len(axes) == 2 and x.shape[axes[1]] >= min_dim_size_to_factor
         return axes if factored and is_large else ()
 
-    def initial(param: Array) -> dict[str, Array]:
+    def initial(param: Array) -> Leaves:
         if axes := longest_axes(param):
             return {"rows": _zeros(param, axes[0]), "columns": _zeros(param, axes[1])}
-        return {"full": placement.filled(param, 0.0, placement.real(param.dtype))}
+        return {"full": filled(param, 0.0, jnp.finfo(param.dtype).dtype)}
 
-    def decay_at(count: Array, decay_rate: Any) -> dict[str, Array]:
+    def decay_at(count: Array, decay_rate: Number) -> Leaves:
         if decay_rate_fn is not None:
             return {"decay": jnp.asarray(decay_rate_fn(count - step_offset, decay_rate), float)}
         return {"decay": 1 - (jnp.maximum(count - step_offset, 0).astype(float) + 1) ** -decay_rate}
 
-    def rule(g: Array, v: dict[str, Array], *, decay: Array, epsilon: Any) -> tuple[Array, Any]:
+    def rule(g: Array, v: Leaves, *, decay: Array, epsilon: Number) -> tuple[Array, Leaves]:
         if "full" in v:
             g = bounded(g)
             full = average(v["full"], square(g) + epsilon, decay)
@@ -82,10 +91,11 @@ def scale_by_factored_rms(
         long, short = longest_axes(g)
         rows = average(v["rows"], _mean_square(g, long) + epsilon, decay)
         # `stored`, or XLA would store one g * g for both axes.
-        columns = average(v["columns"], _mean_square(xla.stored(g), short) + epsilon, decay)
+        columns = average(v["columns"], _mean_square(stored(g), short) + epsilon, decay)
         by_row, by_column = jnp.expand_dims(rows, long), jnp.expand_dims(columns, short)
         row_factor = quotient(root(jnp.mean(by_row, short, keepdims=True)), root(by_row))
-        u = bounded(g, 2**32) * row_factor * quotient(1, root(by_column))
+        row_factor, column_factor = unfused((row_factor, quotient(1, root(by_column))))
+        u = bounded(g, 2**32) * row_factor * column_factor
         return u, {"rows": rows, "columns": columns}
 
     buffers = {"factored": Buffer(initial, "other")}
@@ -95,14 +105,14 @@ def scale_by_factored_rms(
 
 
 @piece
-def scale_by_axis_maxima(eps: Any) -> GradientTransformation:
+def scale_by_axis_maxima(eps: NonNegative) -> GradientTransformation:
     """SM3's g / √s, where s is bounded from above by one running maximum per slice of each axis."""
 
     def others(x: Array) -> list[tuple[int, ...]]:
         return [tuple(a for a in range(x.ndim) if a != axis) for axis in range(max(x.ndim, 1))]
 
-    def rule(g: Array, maxima: list[Array], eps: Any) -> tuple[Array, list[Array]]:
-        covers = map(lax.expand_dims, maxima, others(g))
+    def rule(g: Array, maxima: list[Array], eps: Number) -> tuple[Array, list[Array]]:
+        covers = map(lax.expand_dims, maxima, others(g), strict=False)
         s = _limited(functools.reduce(jnp.minimum, covers) + square(g))
         return over_root(bounded(g, 2**32), s, 0.0, eps), [jnp.max(s, axes) for axes in others(g)]
 
@@ -111,11 +121,19 @@ def scale_by_axis_maxima(eps: Any) -> GradientTransformation:
 
 
 @piece
-def scale_by_average_norm(decay: Any, eps: Any, eps_root: Any) -> GradientTransformation:
+def scale_by_average_norm(
+    decay: Decay, eps: NonNegative, eps_root: NonNegative
+) -> GradientTransformation:
     """NovoGrad's g / (√v + eps), where v is one moving average of ‖g‖² for each leaf."""
 
     def rule(
-        g: Array, v: Array, count: Array, length: Array, decay: Any, eps: Any, eps_root: Any
+        g: Array,
+        v: Array,
+        count: Array,
+        length: Array,
+        decay: Number,
+        eps: Number,
+        eps_root: Number,
     ) -> Pair:
         size = bounded(length)
         v = jnp.where(count == 0, square(size), average(v, square(size), decay))

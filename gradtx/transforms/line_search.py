@@ -2,25 +2,18 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import trees
-from gradtx.arguments.glossary import documented
-from gradtx.core.declarations import Buffer
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.runner import Runner
-from gradtx.core.wrapper import Wrapper
-from gradtx.numerics import placement
-from gradtx.numerics.norms import quotient
-from gradtx.storage.store import State
+from gradtx import Buffer, GradientTransformation, Runner, Wrapper, piece
+from gradtx.extend import Leaves, quotient, widen
 from gradtx.transforms.quasi_newton import dot, times
 from gradtx.transforms.shorthand import per_element
-from gradtx.trees import Leaves, PyTree
 
 _MOST_EVALUATIONS = 20
 _DECREASE = 1e-4  # the share of the first slope's promise that the loss has to keep
@@ -43,8 +36,8 @@ class _Search(NamedTuple):
     done: Array
 
 
-def _pick(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+def _pick[T](condition: Array, a: T, b: T) -> T:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)  # type: ignore[no-any-return]
 
 
 def _cubic_minimum(a: _Point, b: _Point) -> Array:
@@ -54,7 +47,9 @@ def _cubic_minimum(a: _Point, b: _Point) -> Array:
     return b.size - (b.size - a.size) * (b.slope + d2 - d1) / (b.slope - a.slope + 2 * d2)
 
 
-def _search(evaluate: Any, start: _Point, gradient: Leaves, limit: int) -> Any:
+def _search(
+    evaluate: Callable[[Array], tuple[_Point, Leaves]], start: _Point, gradient: Leaves
+) -> _Search:
     """Nocedal and Wright's algorithms 3.5 and 3.6 in one loop, so the loss is compiled once."""
     noise = 4 * jnp.finfo(start.value.dtype).eps * jnp.abs(start.value)
 
@@ -84,7 +79,7 @@ def _search(evaluate: Any, start: _Point, gradient: Leaves, limit: int) -> Any:
         evaluations=jnp.int32(0),
         done=~(start.slope < 0),
     )
-    return lax.while_loop(lambda s: ~s.done & (s.evaluations < limit), step, first)
+    return lax.while_loop(lambda s: ~s.done & (s.evaluations < _MOST_EVALUATIONS), step, first)
 
 
 class LineSearch(Wrapper):
@@ -102,10 +97,10 @@ class LineSearch(Wrapper):
             needs_tree=True,
         )
 
-    def update(self, updates: Any, runner: Runner) -> Leaves:
-        step, first = jax.tree.map(placement.widen, (updates["step"], updates["gradient"]))
+    def update(self, updates: dict[str, Leaves], runner: Runner) -> Leaves:
+        step, first = jax.tree.map(widen, (updates["step"], updates["gradient"]))
         params, function = runner.params(step), runner.keyword("value_fn")
-        wanted = list(inspect.signature(function).parameters)[1:]
+        wanted = list(inspect.signature(function, annotation_format=Format.STRING).parameters)[1:]
         keywords = {name: x for name, x in runner.keywords.items() if name in wanted}
         scalar = functools.partial(jnp.asarray, dtype=runner.dtype)
 
@@ -119,7 +114,7 @@ class LineSearch(Wrapper):
             return _Point(size, value, dot(gradient, step, runner)), gradient
 
         start = _Point(scalar(0), scalar(runner.keyword("value")), dot(first, step, runner))
-        search = _search(evaluate, start, first, _MOST_EVALUATIONS)
+        search = _search(evaluate, start, first)
         runner.run(0, search.gradient)
         runner.run(1, moved(search.best.size))
         evaluations = runner.load("line_search")["evaluations"] + search.evaluations
@@ -132,42 +127,3 @@ class LineSearch(Wrapper):
 def wolfe_line_search() -> Wrapper:
     """Joins branches `step` and `gradient` into the multiple of the step that the search finds."""
     return LineSearch()
-
-
-@documented
-def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tuple[Array, PyTree]]:
-    """Like `jax.value_and_grad`, but reuses what the line search of `lbfgs` found at this point.
-
-    Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step,
-    unless the parameters are not where the search ended.
-
-    Args:
-        value_fn: The loss, which is the same function at every step.
-
-    Examples:
-        >>> value_and_grad = gradtx.value_and_grad_from_state(jnp.square)
-        >>> value, grad = value_and_grad(3.0, state=gradtx.lbfgs().init(3.0))
-        >>> float(value), float(grad)
-        (9.0, 6.0)
-    """
-
-    def value_and_grad(params: PyTree, *args: Any, state: State, **kwargs: Any) -> Any:
-        def fresh() -> Any:
-            return jax.value_and_grad(value_fn)(params, *args, **kwargs)
-
-        if "line_search" not in state:
-            raise ValueError("This state has no line search. It must be that of gradtx.lbfgs().")
-
-        def stored() -> Any:
-            value, gradient = jax.eval_shape(fresh)
-            zeros = jax.tree.map(jnp.zeros_like, gradient)
-            like, found = trees.present(zeros), trees.present(state["line_search_gradient"])
-            found = {path: x.conj().astype(like[path].dtype) for path, x in found.items()}
-            return state["line_search"]["value"].astype(value.dtype), trees.replace(zeros, found)
-
-        now, is_known = trees.present(params), state["line_search"]["size"] > 0
-        for path, point in trees.present(state["line_search_point"]).items():
-            is_known &= jnp.allclose(now[path], point, 4 * jnp.finfo(point.dtype).eps, 0)
-        return lax.cond(is_known, stored, fresh)
-
-    return value_and_grad

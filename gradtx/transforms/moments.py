@@ -1,30 +1,37 @@
 """Running averages and sums of the gradient and of its square."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from gradtx.arguments.checks import Decay, Factor, Fraction, NonNegative, is_concrete, is_zero
-from gradtx.core.declarations import Buffer
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics import xla
-from gradtx.numerics.norms import quotient, root, square
-from gradtx.transforms.compression import stored_as
-from gradtx.transforms.shorthand import GRADIENTS, join_per_element, per_element
+from gradtx import Buffer, GradientTransformation, piece
+from gradtx.extend import (
+    Decay,
+    Factor,
+    Fraction,
+    NonNegative,
+    Number,
+    is_concrete,
+    is_zero,
+    quotient,
+    root,
+    square,
+    stored,
+)
+from gradtx.transforms.shorthand import GRADIENTS, join_per_element, per_element, stored_as
 
-Pair = tuple[Array, Array]
+type Pair = tuple[Array, Array]
 
 
-def plus(x: Array, offset: Any) -> Array:
+def plus(x: Array, offset: Number) -> Array:
     return x if is_zero(offset) else x + offset
 
 
-def average(old: Array, new: Array, decay: Any) -> Array:
+def average(old: Array, new: Array, decay: Number) -> Array:
     if is_concrete(decay) and decay <= 0.9999:
-        return decay * old + (1 - decay) * new  # type: ignore[no-any-return]
+        return decay * old + (1 - decay) * new
     # Rounded to float32 apart, 0.9999999 and 1e-7 would not add up to 1.
-    return old - (1 - decay) * old + (1 - decay) * new  # type: ignore[no-any-return]
+    return old - (1 - decay) * old + (1 - decay) * new
 
 
 @piece
@@ -42,7 +49,7 @@ def momentum(decay: Decay, nesterov: bool = False) -> GradientTransformation:
         1.0
     """
 
-    def rule(g: Array, m: Array, decay: Any) -> Pair:
+    def rule(g: Array, m: Array, decay: Number) -> Pair:
         m = average(m, g, decay)
         return (average(m, g, decay) if nesterov else m), m
 
@@ -51,7 +58,7 @@ def momentum(decay: Decay, nesterov: bool = False) -> GradientTransformation:
 
 @piece
 def trace(
-    decay: Fraction, nesterov: bool = False, accumulator_dtype: Any = None
+    decay: Fraction, nesterov: bool = False, accumulator_dtype: DTypeLike | None = None
 ) -> GradientTransformation:
     """Heavy-ball momentum (Polyak, 1964), as SGD uses it: a decaying sum, not an average.
 
@@ -68,7 +75,7 @@ def trace(
         6.0
     """
 
-    def rule(g: Array, v: Array, decay: Any) -> Pair:
+    def rule(g: Array, v: Array, decay: Number) -> Pair:
         v = decay * v + g
         return (decay * v + g if nesterov else v), v
 
@@ -93,7 +100,7 @@ def second_moment(
         4.0
     """
 
-    def rule(g: Array, v: Array, decay: Any, offset: Any) -> Pair:
+    def rule(g: Array, v: Array, decay: Number, offset: Number) -> Pair:
         v = plus(average(v.real, square(g), decay), offset)
         return v, v
 
@@ -117,7 +124,7 @@ def sum_of_squares(initial_value: Factor = 0.0) -> GradientTransformation:
     """
 
     def rule(g: Array, s: Array) -> Pair:
-        s = xla.stored(jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max))
+        s = stored(jnp.minimum(s.real + square(g), jnp.finfo(s.dtype).max))
         return s, s
 
     return per_element(rule, {"sum_of_squares": Buffer(initial_value, "squares")})
@@ -140,7 +147,7 @@ def running_maximum(decay: Fraction = 1.0, offset: NonNegative = 0.0) -> Gradien
         4.0
     """
 
-    def rule(x: Array, u: Array, decay: Any, offset: Any) -> Pair:
+    def rule(x: Array, u: Array, decay: Number, offset: Number) -> Pair:
         u = jnp.maximum(decay * u.real, jnp.abs(x) + offset)
         return u, u
 
@@ -165,7 +172,7 @@ def difference() -> GradientTransformation:
     return per_element(rule, {"previous": Buffer(holds="other", narrowest="bfloat16")})
 
 
-def over_root(m: Array, v: Array, eps: Any, eps_root: Any = 0.0) -> Array:
+def over_root(m: Array, v: Array, eps: Number, eps_root: Number = 0.0) -> Array:
     """m / (√(v + eps_root) + eps), and 0 where that is 0 / 0."""
     denominator = plus(root(plus(v, eps_root)), eps)
     cannot_vanish = is_concrete(eps, eps_root) and eps + eps_root > 1e-37

@@ -1,19 +1,18 @@
 """Adding noise to a gradient, and taking its mean out."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from gradtx.arguments.checks import NonNegative
-from gradtx.core.declarations import RandomKey
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.pieces import leafwise
+from gradtx import GradientTransformation, RandomKey, leafwise, piece
+from gradtx.extend import NonNegative, Number
 
 
 @piece
-def add_noise(eta: NonNegative, gamma: NonNegative, key: Any = None) -> GradientTransformation:
+def add_noise(
+    eta: NonNegative, gamma: NonNegative, key: ArrayLike | None = None
+) -> GradientTransformation:
     """Adds Gaussian noise that fades as training goes on (Neelakantan et al., 2015).
 
         variance = eta / (1 + t)^gamma
@@ -30,7 +29,7 @@ def add_noise(eta: NonNegative, gamma: NonNegative, key: Any = None) -> Gradient
         2.0
     """
 
-    def noise(g: Array, count: Array, key: Array, eta: Any, gamma: Any) -> Array:
+    def noise(g: Array, count: Array, key: Array, eta: Number, gamma: Number) -> Array:
         deviation = jnp.sqrt(eta / (count.astype(g.real.dtype) + 1) ** gamma)
         return g + deviation * jax.random.normal(key, g.shape, g.dtype)
 

@@ -1,15 +1,16 @@
 """Keeping the parameters inside a set. These go last, after the learning rate."""
 
-from typing import Any
+from typing import Annotated
 
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import Bound, Limit, is_concrete
-from gradtx.core.declarations import Statistic
-from gradtx.core.pair import GradientTransformation, piece
+from gradtx import GradientTransformation, ScalarOrSchedule, Statistic, piece
+from gradtx.extend import Limit, Number, Range, is_concrete
 from gradtx.transforms.clipping import shrinkage
 from gradtx.transforms.shorthand import per_element
+
+type Bound = Annotated[ScalarOrSchedule, Range("[-inf, inf]")]
 
 
 @piece
@@ -29,7 +30,7 @@ def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> Gradien
     if is_concrete(lower, upper) and lower > upper:  # type: ignore[operator]
         raise ValueError(f"lower={lower} exceeds upper={upper}.")
 
-    def rule(u: Array, param: Array, lower: Any, upper: Any) -> Array:
+    def rule(u: Array, param: Array, lower: Number, upper: Number) -> Array:
         return jnp.clip(u, lower - param, upper - param)
 
     return per_element(rule, lower=lower, upper=upper)
@@ -48,7 +49,7 @@ def project_onto_ball(radius: Limit = 1.0) -> GradientTransformation:
         1.0
     """
 
-    def rule(u: Array, param: Array, size: Array, radius: Any) -> Array:
+    def rule(u: Array, param: Array, size: Array, radius: Number) -> Array:
         return u - (param + u) * (1 - shrinkage(size, radius))
 
     return per_element(rule, size=Statistic("norm", lambda u, param: param + u), radius=radius)

@@ -5,20 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.core.context import next_step
-from gradtx.core.declarations import Buffer, Keyword
-from gradtx.core.pair import piece
-from gradtx.core.runner import Runner
-from gradtx.core.wrapper import Wrapper
-from gradtx.numerics import placement
-from gradtx.numerics.norms import quotient
+from gradtx import Buffer, Keyword, Runner, Wrapper, piece
+from gradtx.extend import Leaves, filled, next_step, quotient, widen
 from gradtx.transforms.shorthand import per_element
-from gradtx.trees import Leaves
 
 
 @jax.jit
 def times(x: Array, factor: Array) -> Array:
-    return x * factor.astype(placement.real(x.dtype))
+    return x * factor.astype(jnp.finfo(x.dtype).dtype)
 
 
 def dot(left: Leaves, right: Leaves, runner: Runner) -> Array:
@@ -42,7 +36,7 @@ def _recorded(x: Array, history: Array, row: Array, is_usable: Array) -> tuple[A
 class Memory(Wrapper):
     def __init__(self, size: int, scales: bool) -> None:
         last = Buffer(holds="other")
-        history = Buffer(lambda p: jnp.stack([placement.filled(p, 0.0, p.dtype)] * size), "other")
+        history = Buffer(lambda p: jnp.stack([filled(p, 0.0, p.dtype)] * size), "other")
         where = {"row": Keyword("lbfgs_row"), "is_usable": Keyword("lbfgs_is_usable")}
         super().__init__(
             per_element(_moved, {"last_param": last}),
@@ -56,7 +50,7 @@ class Memory(Wrapper):
         self.size, self.scales = size, scales
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        updates, known = jax.tree.map(placement.widen, updates), runner.load("curvatures")
+        updates, known = jax.tree.map(widen, updates), runner.load("curvatures")
         move, turn = runner.run(0, updates), runner.run(1, updates)
 
         # A pair without positive curvature would make the estimate indefinite, so it gets weight 0.

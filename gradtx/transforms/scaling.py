@@ -1,19 +1,34 @@
 """Multiplying the update: by a number, a schedule, the learning rate, or a ratio of norms."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.arguments.checks import Finite, NonNegative, Positive, Schedule, checked
-from gradtx.core.combinators import chain, identity, masked
-from gradtx.core.declarations import Hyperparameter, LayerIndex, Statistic
-from gradtx.core.pair import GradientTransformation, composition, piece
-from gradtx.core.pieces import leafwise
-from gradtx.numerics.norms import quotient
-from gradtx.selectors import Selector
+from gradtx import (
+    GradientTransformation,
+    Hyperparameter,
+    LayerIndex,
+    ScalarOrSchedule,
+    Schedule,
+    Statistic,
+    chain,
+    identity,
+    leafwise,
+    masked,
+    piece,
+)
+from gradtx.extend import (
+    Finite,
+    NonNegative,
+    Number,
+    Positive,
+    Selector,
+    checked,
+    composition,
+    quotient,
+)
 from gradtx.transforms.shorthand import join_per_element, per_element
 
 
@@ -66,14 +81,15 @@ def scale_by_learning_rate(
     if learning_rate is None:
         return identity()
 
-    def rule(g: Array, learning_rate: Any) -> Any:
-        return (-learning_rate if flip_sign else learning_rate) * g
+    def rule(g: Array, rate: Number) -> Array:
+        return (-rate if flip_sign else rate) * g
 
-    return leafwise(rule, elementwise=True, makes_step=flip_sign, learning_rate=learning_rate)
+    rate = Hyperparameter(learning_rate, "learning_rate")
+    return leafwise(rule, elementwise=True, makes_step=flip_sign, rate=rate)
 
 
 @composition
-def scale_by_path(multipliers: Mapping[Any, Any]) -> GradientTransformation:
+def scale_by_path(multipliers: Mapping[Selector, ScalarOrSchedule]) -> GradientTransformation:
     """Gives parts of a model learning rates of their own. Chain it after an optimizer.
 
     Args:
@@ -93,7 +109,7 @@ def scale_by_path(multipliers: Mapping[Any, Any]) -> GradientTransformation:
 
 
 @piece
-def scale_by_layer(multipliers: Any, where: Selector) -> GradientTransformation:
+def scale_by_layer(multipliers: Sequence[float] | Array, where: Selector) -> GradientTransformation:
     """Gives each layer of a scanned stack a learning rate of its own. Chain it after an optimizer.
 
     Args:
@@ -158,7 +174,9 @@ def scale_by_trust_ratio(
         -4.0
     """
 
-    def rule(u: Array, weight: Array, size: Array, least: Any, share: Any, eps: Any) -> Array:
+    def rule(
+        u: Array, weight: Array, size: Array, least: Number, share: Number, eps: Number
+    ) -> Array:
         weight, size = jnp.maximum(weight, least), jnp.maximum(size, least)
         return u * jnp.where((weight == 0) | (size == 0), 1, quotient(share * weight, size + eps))
 
@@ -179,7 +197,7 @@ def scale_by_param_block_rms(min_scale: NonNegative = 1e-3) -> GradientTransform
         2.0
     """
 
-    def rule(u: Array, size: Array, least: Any) -> Array:
+    def rule(u: Array, size: Array, least: Number) -> Array:
         return u * jnp.maximum(size, least)
 
     return per_element(rule, size=Statistic("rms", "param", "leaf"), least=min_scale)

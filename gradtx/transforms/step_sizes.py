@@ -1,28 +1,37 @@
 """Step sizes worked out from the loss."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.arguments.checks import Count, Decay, Fraction, NonNegative, Steps
-from gradtx.core.declarations import Keyword, Scalar, Statistic
-from gradtx.core.pair import GradientTransformation, piece
-from gradtx.numerics.norms import quotient
+from gradtx import GradientTransformation, Keyword, Scalar, Statistic, piece
+from gradtx.extend import (
+    Count,
+    Decay,
+    Finite,
+    Fraction,
+    Leaves,
+    Limit,
+    NonNegative,
+    Number,
+    Steps,
+    quotient,
+)
 from gradtx.transforms.clipping import times_factor
 from gradtx.transforms.shorthand import per_element
 
 
 @piece
 def scale_by_polyak(
-    f_min: Any, max_learning_rate: Any, eps: Any, variant: str, scaling: Any
+    f_min: Finite, max_learning_rate: Limit, eps: NonNegative, variant: str, scaling: NonNegative
 ) -> GradientTransformation:
     """Scales by (value - f_min) / (‖scaling · g‖² + eps), at most `max_learning_rate`."""
     if variant not in ("sps", "sps+"):
         raise ValueError(f"variant must be 'sps' or 'sps+', but got {variant!r}.")
 
-    def prepare(value: Any, size: Array, f_min: Any, most: Any, eps: Any, scaling: Any) -> Any:
+    def prepare(
+        value: Number, size: Array, f_min: Number, most: Number, eps: Number, scaling: Number
+    ) -> Leaves:
         gap = jnp.maximum(value - f_min, 0.0 if variant == "sps+" else -jnp.inf)
         size = jnp.hypot(scaling * size, eps**0.5)
         return {"factor": jnp.minimum(quotient(quotient(gap, size), size), most)}
@@ -68,8 +77,14 @@ def reduce_on_plateau(
     """
 
     def prepare(
-        old: Any, scale: Array, value: Any, cut: Any, rtol: Any, atol: Any, least: Any
-    ) -> Any:
+        old: Leaves,
+        scale: Array,
+        value: Number,
+        cut: Number,
+        rtol: Number,
+        atol: Number,
+        least: Number,
+    ) -> tuple[Leaves, Leaves, Array]:
         summing = old | {"seen": old["seen"] + 1, "sum": old["sum"] + value}
         mean, best = summing["sum"] / accumulation_size, old["best"]
         # Towards -inf for either sign: (1 - rtol) * best would call a negative loss's rise a gain.
@@ -92,7 +107,10 @@ def reduce_on_plateau(
     start = {"seen": 0, "waited": 0, "cooling": 0, "best": jnp.inf, "sum": 0.0}
     return per_element(
         times_factor,
-        scalars={"plateau": Scalar(start, shared=True), "plateau_scale": Scalar(1.0, shared=True)},
+        scalars={
+            "plateau": Scalar(start, shared=True),
+            "plateau_scale": Scalar(1.0, shared=True, metric=True),
+        },
         prepare=prepare,
         value=Keyword("value"),
         **{"cut": factor, "rtol": rtol, "atol": atol, "least": min_scale},

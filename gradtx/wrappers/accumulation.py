@@ -1,19 +1,20 @@
 """Several micro-batches as one step."""
 
-from typing import Any
+import copy
 
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx.arguments.checks import Factor, ScheduledCount, checked
-from gradtx.core.declarations import Buffer, Keyword
+from gradtx.core.context import Context
+from gradtx.core.declarations import Buffer, Keyword, Scalar
+from gradtx.core.execution import WholeTreeStage, execute_child
+from gradtx.core.gate import Gate
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.runner import Runner
-from gradtx.core.wrapper import Wrapper
+from gradtx.core.pieces import leafwise
+from gradtx.core.stage import Stage, Trait
 from gradtx.numerics import placement, xla
 from gradtx.numerics.norms import quotient
-from gradtx.storage.leaves import zero_unless
-from gradtx.transforms.shorthand import per_element
 from gradtx.trees import Leaves
 
 
@@ -25,64 +26,66 @@ def _blend(x: Array, mean: Array, share: Array, is_fresh: Array) -> tuple[Array,
     return mean, mean
 
 
-class Accumulate(Wrapper):
-    def __init__(self, inner: GradientTransformation, every: Any) -> None:
-        buffers = {"mean_gradient": Buffer(holds="other", narrowest="bfloat16")}
-        blend = per_element(
-            _blend, buffers, share=Keyword("window_share"), is_fresh=Keyword("window_opens")
-        )
-        self.every = every
-        self.passes_on = {"value", "weight"} & stage_of(inner).keywords
-        window = {"seen": 0, "weight": 0.0} | dict.fromkeys(self.passes_on - {"weight"}, 0.0)
-        super().__init__(inner, blend, scalars={"window": window}, keywords=["weight"], gates=True)
+class Accumulate(WholeTreeStage):
+    stands_for_a_sum = False  # whether Optax would keep the window's sum in the place of its mean
 
-    def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        window, dtype = runner.load("window"), runner.dtype
-        weight = jnp.asarray(checked("weight", Factor, runner.keyword("weight", 1.0)), dtype)
-        every = self.every(runner.step) if callable(self.every) else self.every
+    def __init__(self, inner: Stage, every: ScheduledCount) -> None:
+        buffers = {"mean_gradient": Buffer(holds="other", narrowest="bfloat16")}
+        share, is_fresh = Keyword("window_share"), Keyword("window_opens")
+        blend = leafwise(
+            _blend, buffers, elementwise=True, makes_step=False, share=share, is_fresh=is_fresh
+        )
+        self.every, self.passes_on = every, {"value", "weight"} & inner.keywords
+        window = {"seen": 0, "weight": 0.0} | dict.fromkeys(self.passes_on - {"weight"}, 0.0)
+        scalars = {"window": Scalar(window, shared=True)}
+        children = inner, stage_of(blend)
+        super().__init__(*children, scalars=scalars, keywords=["weight"], traits=Trait.GATES)
+
+    def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
+        window = ctx.load("window")
+        weight = jnp.asarray(checked("weight", Factor, ctx.keyword("weight", 1.0)), ctx.dtype)
+        every = self.every(ctx.step) if callable(self.every) else self.every
         is_fresh, closes = window["seen"] == 0, window["seen"] + 1 >= every
         total = jnp.where(is_fresh, 0, window["weight"]) + weight
         share = quotient(weight, total)
-        means = self._means(
-            updates, runner, {"window_share": share, "window_opens": is_fresh}, window["seen"]
-        )
+        shares = {"window_share": share, "window_opens": is_fresh}
+        means, gate = _means(updates, copy.replace(ctx, keywords=shares, salt=window["seen"]))
 
         new = window | {"seen": jnp.where(closes, 0, window["seen"] + 1), "weight": total}
         keywords = {"weight": total} if "weight" in self.passes_on else {}
-        if "value" in self.passes_on and (value := runner.keyword("value", None)) is not None:
+        if "value" in self.passes_on and (value := ctx.keyword("value", None)) is not None:
             new["value"] = keywords["value"] = _blend(value, window["value"], share, is_fresh)[0]
-        runner.store("window", new)
-        return runner.run(0, means, when=closes & (total != 0), lazily=True, keywords=keywords)
+        ctx.store("window", new)
+        ctx = copy.replace(ctx, gate=gate, keywords={**ctx.keywords, **keywords})
+        return execute_child(0, means, ctx, when=closes & (total != 0), lazily=True)
 
-    def _means(self, updates: Leaves, runner: Runner, keywords: Any, seen: Array) -> Leaves:
-        """A missing gradient counts as zeros. A leaf steps if it had any in the window."""
-        blend = runner.scope.child(1)
-        kept, leaves = runner.state.slots(blend.key("mean_gradient"), True), runner.scope.leaves
-        terms, resting = {}, {}
-        for name in (name for name in leaves if name in updates or name in kept):
-            leaf, live = leaves[name], runner.liveness(name)
-            if name not in updates:
-                terms[name] = placement.filled(kept[name].values, 0, leaf.dtype)
+
+def _means(updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
+    """A missing gradient counts as zeros. A leaf steps if it had any gradient in the window."""
+    kept = ctx.state.slots(ctx.scope.child(1).key("mean_gradient"), mirrors=True)
+    leaves = {name: x for name, x in ctx.scope.leaves.items() if name in updates or name in kept}
+    terms = {
+        name: ctx.gate.zeroed(leaf, updates[name])
+        if name in updates
+        else placement.filled(kept[name].values, 0, leaf.dtype)
+        for name, leaf in leaves.items()
+    }
+    everywhere = ctx.at(ctx.scope, Gate(ctx.gate.is_open))
+    means, trains = execute_child(1, terms, everywhere)[0], dict(ctx.gate.trains)
+    for name, leaf in leaves.items():
+        if leaf.start and name in updates and not leaf.packing:
+            continue  # it rests only while it is frozen, and its mean is zeros then
+        for path in (path for path in leaf.members if name not in updates or path in trains):
+            if leaf.packing:
+                had_any = jnp.any(leaf.scatter(means[name])[path] != 0)
             else:
-                terms[name] = zero_unless(
-                    None if live is None else leaf.by_element(live), updates[name]
-                )
-            for path in leaf.members:
-                if name not in updates or path in runner.live:
-                    resting[path] = name, runner.live.pop(path, name in updates)
-        means = runner.run(1, terms, keywords=keywords, salt=seen)
-        for path, (name, live) in resting.items():
-            if leaves[name].start and name in updates and not leaves[name].packing:
-                runner.live[path] = live  # frozen until now, so its mean is zeros
-            elif leaves[name].packing:
-                runner.live[path] = live | jnp.any(leaves[name].scatter(means[name])[path] != 0)
-            else:
-                runner.live[path] = live | (runner.measure("norm", {path: means[path]}, path) != 0)
-        return means
+                had_any = everywhere.measure("norm", {path: means[path]}, path) != 0
+            trains[path] = had_any | (name in updates and trains[path])
+    return means, Gate(ctx.gate.is_open, trains)
 
 
 @piece
-def accumulate(tx: GradientTransformation, every: ScheduledCount) -> Wrapper:
+def accumulate(tx: GradientTransformation, every: ScheduledCount) -> Stage:
     """Trains on a large batch in several small ones: `tx` runs on the mean gradient of a window.
 
     Until a window is full, updates are zero. Schedules and "step" count the steps of `tx`, not the
@@ -102,4 +105,4 @@ def accumulate(tx: GradientTransformation, every: ScheduledCount) -> Wrapper:
         raise ValueError(
             f"{stage_of(tx)} needs the loss function of the whole batch, so it cannot accumulate."
         )
-    return Accumulate(tx, every)
+    return Accumulate(stage_of(tx), every)

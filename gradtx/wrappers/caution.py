@@ -6,8 +6,8 @@ from jax import Array
 from gradtx.core.combinators import chain, fork, identity
 from gradtx.core.declarations import Statistic
 from gradtx.core.pair import GradientTransformation, piece, stage_of
+from gradtx.core.pieces import join
 from gradtx.core.stage import Trait
-from gradtx.transforms.shorthand import join_per_element
 
 WRAPPED = "cautious"  # the branch of the wrapped transformation, and so the prefix of its keys
 
@@ -43,5 +43,6 @@ def cautious(tx: GradientTransformation) -> GradientTransformation:
     def where_they_agree(cautious: Array, g: Array, size: Array) -> Array:
         return cautious * agreement(cautious, g) * (1 / jnp.maximum(size**2, 1e-3))
 
-    kept = join_per_element(where_they_agree, size=Statistic("rms", agreement, "leaf"))
+    size = Statistic("rms", agreement, "leaf")
+    kept = join(where_they_agree, elementwise=True, makes_step=False, size=size)
     return chain(fork(cautious=tx, g=identity()), kept)

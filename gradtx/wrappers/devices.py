@@ -1,13 +1,14 @@
 """Saying what the mesh axes of a `shard_map` mean."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+from collections.abc import Iterable, Mapping
 
 import jax
 
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.stage import Scope, Stage
 from gradtx.numerics.shards import axis_names
+from gradtx.storage.leaves import Leaf
 
 
 class InShardMap(Stage):
@@ -15,7 +16,7 @@ class InShardMap(Stage):
         super().__init__(inner)
         self.shards = shards
 
-    def mark(self, scope: Scope, leaves: Any) -> Any:
+    def mark(self, scope: Scope, leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf | None]:
         varying = {axis for leaf in scope.leaves.values() for axis in leaf.undeclared}
         manual = jax.sharding.get_abstract_mesh().manual_axes
         if manual and (unseen := sorted(set(self.shards) - varying)):
@@ -23,12 +24,13 @@ class InShardMap(Stage):
                 f"in_shard_map names the axes {unseen}, but no parameter is known to differ along "
                 f"them. The axes of this shard_map are {manual}, and it must keep check_vma on."
             )
+        split = {
+            p: tuple(a for a in x.undeclared if a in self.shards) for p, x in scope.leaves.items()
+        }
         return {
-            path: {
-                "undeclared": (),
-                "shards": tuple(a for a in leaf.undeclared if a in self.shards),
-            }
-            for path, leaf in scope.leaves.items()
+            p: copy.replace(x, undeclared=(), shards=split[p])
+            for p, x in leaves.items()
+            if p in split
         }
 
 

@@ -1,6 +1,7 @@
 """Treating some parameters differently from others."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,53 +9,58 @@ import jax.numpy as jnp
 from gradtx import selectors, trees
 from gradtx.arguments.checks import Steps
 from gradtx.core.combinators import identity
-from gradtx.core.context import next_step
+from gradtx.core.context import Context, next_step
+from gradtx.core.execution import WholeTreeStage, execute_child
+from gradtx.core.gate import Gate
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.plan import Plan, Value, one_tree
-from gradtx.core.runner import Runner
 from gradtx.core.stage import Scope, Stage, Trait
-from gradtx.core.whole import WholeTreeStage
 from gradtx.selectors import Selector, Tree
-from gradtx.storage.leaves import both, hold, zero_unless
-from gradtx.trees import Leaves
+from gradtx.storage.keys import STEP
+from gradtx.storage.leaves import Leaf, hold
+from gradtx.storage.store import State
+from gradtx.trees import Leaves, PyTree
+
+type Transforms = Mapping[Any, GradientTransformation]  # by group name
 
 
 class OwnClock(WholeTreeStage):
     """A group that may hold a step back. It counts its own steps, and the others go on."""
 
     def __init__(self, inner: Stage) -> None:
-        super().__init__(inner, entries=["step"])
+        super().__init__(inner, entries=[STEP])
         self.traits &= ~Trait.GATES
 
-    def enter(self, index: int, scope: Scope) -> Scope:
-        return scope.replace(clock=scope.above.key("step"))
+    def enter(self, index: int, own: Scope, scope: Scope) -> Scope:
+        return scope.replace(clock=own.key(STEP))
 
-    def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
-        return {scope.key("step"): jnp.zeros((), jnp.int32)}
+    def extra_state(self, scope: Scope, params: Leaves) -> State:
+        return {scope.key(STEP): jnp.zeros((), jnp.int32)}
 
-    def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        result, key = runner.run(0, updates), runner.scope.key("step")
-        step, taken, runner.taken = runner.state.load(key), runner.taken, None
-        runner.state.save(key, hold(both(runner.go, taken), next_step(step), step))
-        for path in (path for name in result for path in runner.scope.leaves[name].members):
-            runner.live[path] = both(runner.live.get(path), taken)
-        return result
+    def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
+        result, inner = execute_child(0, updates, ctx)
+        step = ctx.state.load(key := ctx.scope.key(STEP))
+        ctx.state.save(key, hold(inner.is_open, next_step(step), step))
+        # From here on, the group's gate is that of its own parameters only.
+        paths = [*ctx.scope.leaves[name].members for name in result]
+        gate = Gate(ctx.gate.is_open, inner.trains)
+        return result, gate.only_where(dict.fromkeys(paths, inner.is_open))
 
 
 class Groups(Stage):
     """Gives each leaf to one of its children."""
 
-    def __init__(self, groups: Mapping[Any, Any]) -> None:
+    def __init__(self, groups: Transforms) -> None:
         stages = (
             OwnClock(x) if Trait.GATES in x.traits else x for x in map(stage_of, groups.values())
         )
-        super().__init__(*stages, prefixes=[f"{name}/" for name in groups])
+        super().__init__(*stages, folders=list(groups))
         self.groups = list(groups)
 
-    def members(self, tree: Tree) -> Mapping[Any, set[str]]:
+    def members(self, tree: Tree) -> Mapping[Hashable, set[str]]:
         raise NotImplementedError
 
-    def enter(self, index: int, scope: Scope) -> Scope:
+    def enter(self, index: int, own: Scope, scope: Scope) -> Scope:
         members = scope.tree.once(self, lambda: self.members(scope.tree))
         return scope.only(members[self.groups[index]])
 
@@ -66,11 +72,11 @@ class Groups(Stage):
 
 
 class Partition(Groups):
-    def __init__(self, groups: Mapping[Any, Any], labels: Any, where: Any) -> None:
+    def __init__(self, groups: Transforms, labels: PyTree, where: Selector) -> None:
         super().__init__(groups)
         self.labels, self.where = labels, where
 
-    def members(self, tree: Tree) -> Mapping[Any, set[str]]:
+    def members(self, tree: Tree) -> Mapping[Hashable, set[str]]:
         if self.where is None:
             labels = selectors.spread(self.labels, tree.value, tree.leaves)
         else:
@@ -78,7 +84,7 @@ class Partition(Groups):
             labels = {path: rest for path, x in tree.leaves.items() if trees.is_trainable(x)}
             for name, selector in reversed(self.where.items()):
                 labels |= dict.fromkeys(tree.select(selector) & labels.keys(), name)
-        members: dict[Any, set[str]] = {name: set() for name in self.groups}
+        members: dict[Hashable, set[str]] = {name: set() for name in self.groups}
         for path, label in labels.items():
             if label not in members:
                 found = "is in no group" if label is None else f"has the label {label!r}"
@@ -89,8 +95,8 @@ class Partition(Groups):
 
 @piece
 def partition(
-    transforms: Mapping[Any, GradientTransformation],
-    param_labels: Any = None,
+    transforms: Transforms,
+    param_labels: PyTree = None,
     *,
     where: Mapping[Any, Selector] | None = None,
 ) -> Stage:
@@ -124,24 +130,11 @@ class Freeze(Stage):
         super().__init__(inner)
         self.where, self.until = where, until
 
-    def mark(self, scope: Scope, leaves: Any) -> Any:
-        chosen = [path for path in scope.tree.select(self.where) if path in scope.leaves]
+    def mark(self, scope: Scope, leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf | None]:
+        chosen = scope.tree.select(self.where) & scope.leaves.keys() & leaves.keys()
         if self.until is None:
             return dict.fromkeys(chosen)
-        return {
-            path: {"start": max(self.until, leaves[path].start)}
-            for path in chosen
-            if path in leaves
-        }
-
-    def receive(self, gradients: Mapping[str, Any], ctx: Runner) -> Leaves:
-        starts = {p: x.start for p, x in ctx.scope.leaves.items() if x.start and p in gradients}
-        has_started = {
-            start: ctx.state.load("step") >= start for start in sorted({*starts.values()})
-        }
-        late = {path: has_started[start] for path, start in starts.items() if path not in ctx.live}
-        ctx.live |= late
-        return {path: zero_unless(live, gradients[path]) for path, live in late.items()}
+        return {p: copy.replace(leaves[p], start=max(self.until, leaves[p].start)) for p in chosen}
 
 
 @piece

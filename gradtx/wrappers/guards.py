@@ -1,28 +1,26 @@
 """Keeping a bad gradient from reaching the parameters and the state."""
 
 import functools
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gradtx.arguments.checks import Count, Divisor, Positive, Range
-from gradtx.core.context import next_step
+from gradtx.core.context import Context, next_step
+from gradtx.core.declarations import Scalar
 from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.runner import Runner
 from gradtx.core.stage import Scope
-from gradtx.core.wrapper import Wrapper
+from gradtx.core.wrapper import Runner, Wrapper
 from gradtx.numerics import placement
 from gradtx.numerics.norms import norm
 from gradtx.storage.leaves import hold
-from gradtx.transforms.quasi_newton import times
+from gradtx.storage.store import State
 from gradtx.trees import Leaves
 
-Ratio = Annotated[
-    float, Range("a finite number above 1", lambda x: 1 < x < jnp.inf, scheduled=False)
-]
+type Ratio = Annotated[float, Range("(1, inf)", scheduled=False)]
 
 
 class Guard(Wrapper):
@@ -30,18 +28,22 @@ class Guard(Wrapper):
 
     counter = "skipped_steps"
 
-    def __init__(self, inner: Any, scalars: Mapping[str, Any], keywords: Any = ()) -> None:
-        super().__init__(inner, scalars={self.counter: 0, **scalars}, keywords=keywords, gates=True)
+    def __init__(
+        self,
+        inner: GradientTransformation,
+        scalars: Mapping[str, object],
+        keywords: Iterable[str] = (),
+    ) -> None:
+        scalars = {self.counter: Scalar(0, metric=True), **scalars}
+        super().__init__(inner, scalars=scalars, keywords=keywords, gates=True)
 
     def allows(self, size: Array, runner: Runner) -> Array:
         return jnp.isfinite(size)
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
         # The norm is finite only if every element is, and XLA shares it with a clip that follows.
-        ok, skipped = (
-            self.allows(runner.measure("norm", updates), runner),
-            runner.load(self.counter),
-        )
+        ok = self.allows(runner.measure("norm", updates), runner)
+        skipped = runner.load(self.counter)
         runner.store(self.counter, jnp.where(ok, skipped, next_step(skipped)))
         return runner.run(0, updates, when=ok)
 
@@ -64,7 +66,7 @@ def skip_nonfinite(tx: GradientTransformation) -> Wrapper:
 class SpikeGuard(Guard):
     counter = "skipped_spikes"
 
-    def __init__(self, inner: Any, window: int, deviations: Any) -> None:
+    def __init__(self, inner: GradientTransformation, window: int, deviations: Positive) -> None:
         recent = {"values": np.zeros(window), "seen": 0}
         super().__init__(inner, {"recent_norms": recent, "recent_losses": recent}, ["value"])
         self.window, self.deviations = window, deviations
@@ -113,15 +115,25 @@ def skip_spikes(
 
 
 class LossScale(Guard):
-    def __init__(self, inner: Any, initial: Any, period: int, factor: Any, least: Any) -> None:
-        super().__init__(inner, {"loss_scale": initial, "loss_scale_streak": 0})
+    def __init__(
+        self,
+        inner: GradientTransformation,
+        initial: Divisor,
+        period: int,
+        factor: float,
+        least: Divisor,
+    ) -> None:
+        super().__init__(
+            inner, {"loss_scale": Scalar(initial, metric=True), "loss_scale_streak": 0}
+        )
         self.period, self.factor, self.least = period, factor, least
 
-    def receive(self, gradients: Mapping[str, Any], ctx: Runner) -> Leaves:
+    def receive(self, gradients: Leaves, ctx: Context) -> Leaves:
         # Here, and not in `update`: a clip before this stage must see the true gradient, and a
         # guard around it would keep the overflow from it.
         scale, own = ctx.load("loss_scale"), (p for p in ctx.scope.leaves if p in gradients)
-        unscaled = {path: times(placement.widen(gradients[path]), 1 / scale) for path in own}
+        wide = {path: placement.widen(gradients[path]) for path in own}
+        unscaled = {path: x * (1 / scale).astype(x.real.dtype) for path, x in wide.items()}
         ok = jnp.isfinite(ctx.measure("norm", {path: gradients[path] for path in unscaled}))
         ctx.store("loss_scale", jnp.where(ok, scale, jnp.maximum(scale / self.factor, self.least)))
         ctx.store("loss_scale_streak", jnp.where(ok, ctx.load("loss_scale_streak"), 0))
@@ -170,7 +182,7 @@ def dynamic_loss_scale(
 class LossScaling:
     """For a loop that differentiates the loss itself: what a composition expects of it."""
 
-    def __init__(self, root: Scope, state: Mapping[str, Any]) -> None:
+    def __init__(self, root: Scope, state: State) -> None:
         scalers = [each for each in root.walk() if isinstance(each.stage, LossScale)]
         scales = [state[each.key("loss_scale")] for each in scalers]
         self.scale = functools.reduce(jnp.minimum, scales) if scales else 1.0  # of the one loss

@@ -1,21 +1,22 @@
 """Small leaves in shared buffers: fewer kernels to compile and to launch."""
 
 import collections
-import dataclasses
+import copy
 import math
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 
 from gradtx.arguments.checks import Count
+from gradtx.core.context import Context
+from gradtx.core.execution import WholeTreeStage, execute_child
+from gradtx.core.gate import Gate
 from gradtx.core.pair import GradientTransformation, piece, stage_of
-from gradtx.core.runner import Runner
 from gradtx.core.stage import Scope, Stage, Trait
-from gradtx.core.whole import WholeTreeStage
 from gradtx.numerics import rounding
+from gradtx.storage.keys import PACKS
 from gradtx.storage.leaves import Leaf
-from gradtx.storage.store import MEND
+from gradtx.storage.store import MEND, State
 from gradtx.trees import Leaves
 
 _LEAVES_PER_PACK = 32  # one giant pack compiles more slowly than none
@@ -24,13 +25,13 @@ _FEWEST_OF_A_SHAPE = 8  # this many get packs to themselves: equal packs share t
 
 class Packed(WholeTreeStage):
     def __init__(self, inner: Stage, max_size: int) -> None:
-        super().__init__(inner, entries=["packs"])
+        super().__init__(inner, entries=[PACKS])
         self.max_size = max_size
 
-    def _layout(self, scope: Scope) -> Mapping[str, Any]:
+    def _layout(self, scope: Scope) -> Mapping[str, Mapping[str, None]]:
         """Each pack's members. Once there is a state, it decides."""
         if scope.store:
-            return scope.store.entry(scope.key("packs"))  # type: ignore[no-any-return]
+            return scope.store.entry(scope.key(PACKS))  # type: ignore[no-any-return]
         return scope.tree.once(
             self,
             lambda: {
@@ -66,42 +67,34 @@ class Packed(WholeTreeStage):
                     paths[start : start + _LEAVES_PER_PACK],
                 )
 
-    def enter(self, index: int, scope: Scope) -> Scope:
+    def enter(self, index: int, own: Scope, scope: Scope) -> Scope:
         if scope.keeps_params:
             return scope
         leaves = dict(scope.leaves)
-        for name, members in self._layout(scope.above).items():
+        for name, members in self._layout(own).items():
             leaves[name] = _pack(name, {path: leaves.pop(path, None) for path in sorted(members)})
         return scope.replace(leaves=leaves)
 
-    def extra_state(self, scope: Scope, params: Any) -> dict[str, Any]:
+    def extra_state(self, scope: Scope, params: Leaves) -> State:
         return {
-            scope.key("packs"): jnp.zeros(()) if scope.tree.is_placeholder else self._layout(scope)
+            scope.key(PACKS): jnp.zeros(()) if scope.tree.is_placeholder else self._layout(scope)
         }
 
-    def update(self, updates: Leaves, runner: Runner) -> Leaves:
-        if runner.scope.complete and self._layout(runner.scope):
-            raise ValueError(
-                "packed joins the layers of a stack, so it cannot update them one at a time."
-            )
-        inputs, leaves = {}, runner.scope.child(0).leaves
+    def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
+        leaves, inputs, absent = ctx.scope.child(0).leaves, {}, dict[str, jnp.ndarray]()
         for name, leaf in leaves.items():
             if name in updates:
                 inputs[name] = updates[name]
             elif leaf.packing and not updates.keys().isdisjoint(leaf.members):
                 inputs[name] = leaf.gather(updates)
-                runner.live |= {
-                    path: jnp.array(False) for path in leaf.members if path not in updates
-                }
-        result = runner.run(0, inputs)
-        outer = runner.scope.leaves
-        parts = (
-            {name: x} if name in outer else leaves[name].scatter(x) for name, x in result.items()
-        )
-        return {path: x for part in parts for path, x in part.items()}
+                absent |= {path: jnp.array(False) for path in leaf.members if path not in updates}
+        result, gate = execute_child(0, inputs, ctx.at(ctx.scope, ctx.gate.only_where(absent)))
+        outer = ctx.scope.leaves
+        return {**({n: x} if n in outer else leaves[n].scatter(x)) for n, x in result.items()}, gate
 
 
-def _pack(name: str, members: Mapping[str, Any]) -> Leaf:
+def _pack(name: str, members: Mapping[str, Leaf | None]) -> Leaf:
+    leaves = []
     for path, leaf in members.items():
         if leaf is None:
             raise ValueError(
@@ -113,15 +106,12 @@ def _pack(name: str, members: Mapping[str, Any]) -> Leaf:
                 f"packed cannot join {path!r}, which differs from device to device, with other "
                 "parameters. If each device has a run of its own, use in_shard_map(tx, shards=())."
             )
-    shapes, packing = tuple(leaf.shape for leaf in members.values()), name.partition("_")[0]
+        leaves.append(leaf)
+    shapes, packing = tuple(leaf.shape for leaf in leaves), name.partition("_")[0]
     shape = (len(shapes), *shapes[0]) if packing == "stack" else (sum(map(math.prod, shapes)),)
-    changes = {
-        "shape": shape,
-        "members": tuple(members),
-        "packing": packing,
-        "member_shapes": shapes,
-    }
-    return dataclasses.replace(next(iter(members.values())), **changes)  # type: ignore[no-any-return]
+    return copy.replace(
+        leaves[0], shape=shape, members=tuple(members), packing=packing, member_shapes=shapes
+    )
 
 
 @piece

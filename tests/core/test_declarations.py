@@ -1,5 +1,8 @@
 """What a piece declares decides how it is treated, and its names do not."""
 
+import collections
+import contextlib
+import functools
 import inspect
 
 import jax
@@ -23,7 +26,7 @@ from tests.support import (
 ONE = jnp.ones((), "bfloat16")
 
 
-@pytest.mark.parametrize("name", ["step", "master", "learning_rate", "grad_norm_2", "a:scales"])
+@pytest.mark.parametrize("name", ["step", "master", "hyperparams_2", "a:scales"])
 def test_gradtxs_own_names_are_refused(name):
     with pytest.raises(ValueError, match=f"cannot keep an entry named '{name}'"):
         g.leafwise(lambda x, kept: (x, kept), {name: 0.0})
@@ -183,3 +186,83 @@ def test_nothing_to_train(make, params):
 def test_a_literal_name_wins_over_a_glob():
     grads = {"h[0]": 1.0, "h0": 1.0}
     assert_same(first_update(g.masked(g.scale(2.0), "h[0]"), grads), {"h[0]": 2, "h0": 1})
+
+
+def test_an_argument_that_nothing_reads_is_an_error():
+    with pytest.raises(TypeError, match=r"no argument 'decya'.*'decay'"):
+        g.leafwise(lambda x, decay=0.5: decay * x, decya=0.9)
+    with pytest.raises(TypeError, match=r"takes \*\* keywords"):
+        g.leafwise(lambda x, **options: x, decay=0.9)
+
+
+def test_annotations_that_only_a_type_checker_can_read():
+    def halved(x: Missing, decay: Missing) -> Missing:  # noqa: F821
+        return decay * x
+
+    type Unknown = Missing  # noqa: F821
+    type Rate = g.extend.Decay | None
+
+    @g.piece
+    def build(decay: Rate, other: Unknown = 0, quoted: "g.extend.Decay" = 0.0) -> Missing:  # noqa: F821, UP037
+        return g.leafwise(halved, decay=decay)
+
+    assert first_update(build(0.5), 4.0) == 2
+    for arguments in ({"decay": 2}, {"decay": 0.5, "quoted": 2}):
+        with pytest.raises(ValueError, match=r"must be a number in \[0, 1\)"):
+            build(**arguments)
+
+
+@pytest.mark.parametrize(
+    "kind", [dict, frozendict, functools.partial(collections.defaultdict, str)]
+)
+def test_the_order_of_any_mapping_counts(kind):
+    tx = g.partition({"a": g.sgd(1.0), "z": g.sgd(2.0)}, where=kind({"z": "w", "a": "*"}))
+    assert first_update(tx, {"w": 1.0, "b": 1.0}) == {"w": -2, "b": -1}
+
+
+def test_declarations_decide_what_is_shown_and_what_may_be_dropped():
+    def counting(**scalars):
+        return g.leafwise(lambda x: x, scalars=scalars, prepare=lambda n: ({}, n + 1))
+
+    for name, scalar, is_shown, may_go in [
+        ("calls", g.Scalar(shared=True, report=True), True, True),
+        ("calls", g.Scalar(shared=True, metric=True), True, False),
+        ("grad_norm", g.Scalar(shared=True), False, False),
+    ]:
+        tx = g.named("mine", counting(**{name: scalar}))
+        state = tx.update(1.0, tx.init(0.0))[1]
+        assert g.metrics(state) == {"step": 1} | ({f"mine/{name}": 1} if is_shown else {})
+        with contextlib.nullcontext() if may_go else pytest.raises(ValueError, match=name):
+            g.carry_over(state, g.sgd(0.1), 0.0)
+
+
+def test_no_name_of_an_argument_has_a_meaning():
+    named = g.leafwise(lambda x, learning_rate: -learning_rate * x, learning_rate=0.5)
+    declared = g.leafwise(lambda x, lr: -lr * x, lr=g.Hyperparameter(0.5, "learning_rate"))
+    assert g.metrics(named.init(0.0)) == {"step": 0}
+    assert g.metrics(declared.init(0.0)) == {"step": 0, "learning_rate": 0.5}
+
+
+def test_a_rule_gets_strings_and_says_how_to_get_functions():
+    def rule(x, count, lmo, side):
+        return lmo(x) * (count + 1) * {"left": -1}[side]
+
+    bound = g.leafwise(functools.partial(rule, lmo=jnp.sign), side="left")
+    assert updates_for(bound, [3.0, 3.0]) == [-1, -2]
+    for function in (jnp.sign, jnp.linalg.inv):
+        with pytest.raises((TypeError, ValueError), match=r"functools.partial\(rule, lmo="):
+            first_update(g.leafwise(rule, lmo=function, side="left"), 3.0)
+
+
+@pytest.mark.parametrize("kind", ["norm", "rms", "sum", "max"])
+@pytest.mark.parametrize(("over", "axis"), [("tree", None), ("leaf", None), ("layer", (1, 2))])
+def test_each_statistic_over_each_extent(kind, over, axis):
+    x = np.random.default_rng(0).normal(size=(3, 4, 5))
+    expected = {
+        "norm": np.sqrt(np.sum(x**2, axis, keepdims=True)),
+        "rms": np.sqrt(np.mean(x**2, axis, keepdims=True)),
+        "sum": np.sum(x, axis, keepdims=True),
+        "max": np.max(np.abs(x), axis, keepdims=True),
+    }[kind]
+    tx = g.leafwise(lambda x, size: x / size, size=g.Statistic(kind, over=over))
+    assert_close(first_update(tx, jnp.array(x)), x / expected, 1e-4)

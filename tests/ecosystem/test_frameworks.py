@@ -10,9 +10,10 @@ import optax
 import optimistix
 import pytest
 from flax.training.train_state import TrainState
+lazy from flax import nnx
 
 import gradtx as g
-from tests.support import assert_close, assert_same, import_nnx, mesh_of, random_tree, scan
+from tests.support import assert_close, assert_same, mesh_of, random_tree, scan
 
 X = random_tree((16, 4))
 STEPS = 200
@@ -39,7 +40,6 @@ def with_linen(tx, dtype):
 
 
 def with_nnx(tx, dtype):
-    nnx = import_nnx()
     model = nnx.Sequential(
         *(nnx.Linear(4, 4, param_dtype=dtype, rngs=nnx.Rngs(0)) for _ in range(2))
     )
@@ -71,7 +71,9 @@ def with_equinox(tx, dtype):
     return model.layers[0].weight, model.layers[0].bias, state
 
 
-FRAMEWORKS = pytest.mark.parametrize("train", [with_linen, with_nnx, with_equinox])
+FRAMEWORKS = pytest.mark.parametrize(
+    "train", [with_linen, pytest.param(with_nnx, marks=pytest.mark.nnx), with_equinox]
+)
 
 
 @FRAMEWORKS
@@ -94,8 +96,8 @@ def test_wrappers_everywhere(train):
     assert g.metrics(state)["step"] == STEPS // 2
 
 
+@pytest.mark.nnx
 def test_nnx_sharding_metadata_reaches_only_full_shape_buffers():
-    nnx = import_nnx()
     with jax.set_mesh(mesh_of("Auto")):
         init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
         model = nnx.Linear(64, 128, kernel_init=init, rngs=nnx.Rngs(0))
@@ -106,8 +108,8 @@ def test_nnx_sharding_metadata_reaches_only_full_shape_buffers():
     assert_close(model.kernel[...].mean(), 0.95, 0.01)
 
 
+@pytest.mark.nnx
 def test_nnx_state_can_be_read_and_changed():
-    nnx = import_nnx()
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     tx = g.average_params(g.inject_hyperparams(g.sgd)(1.0))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)

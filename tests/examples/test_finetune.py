@@ -11,6 +11,7 @@ import tokenizers
 
 from examples import finetune
 
+CUT = {"truncation": dict(direction="Right", max_length=9, strategy="LongestFirst", stride=0)}
 WORDS, WIDTH = [f"w{i}" for i in range(160)], 32
 
 
@@ -34,6 +35,7 @@ def run(tmp_path, capsys):
     vocabulary = {word: index for index, word in enumerate(WORDS)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | CUT))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "text").write_text(" ".join(WORDS[:7] * 60))
 
@@ -76,8 +78,56 @@ def test_bad_input_is_named(run, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(SystemExit, match="Cannot load the model 'a/b': no route"):
         run("run", "--model a/b")
-    for content, message in [(b" \n", "is empty"), (b"w1 w2", "too few"), (b"\xff", "UTF-8")]:
+    with pytest.raises(SystemExit, match="is a file"):
+        run("text")
+    with pytest.raises(SystemExit, match="The loss is nan"):
+        run("wild", "--learning-rate 1e30")
+    for content, message in [
+        (b" \n", "is empty"),
+        (b"w1 w2", "too few"),
+        (b"\xff", "UTF-8"),
+        (b"w\0", "NUL"),
+    ]:
         (tmp_path / "text").write_bytes(content)
         with pytest.raises(SystemExit, match=message):
             run("run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def llama(run, tmp_path):
+    """Replaces the model by a Llama with an untied head, in two files."""
+    sizes = {"self_attn.q": (32, 32), "self_attn.k": (16, 32), "self_attn.v": (16, 32)}
+    sizes |= {
+        "self_attn.o": (32, 32),
+        "mlp.gate": (48, 32),
+        "mlp.up": (48, 32),
+        "mlp.down": (32, 48),
+    }
+    layer = {f"{name}_proj": shape for name, shape in sizes.items()}
+    layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    shapes = {f"model.layers.{at}.{name}": shape for at in (0, 1) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (160, 32), "model.norm": (32,), "lm_head": (160, 32)}
+    random, files = np.random.default_rng(0), {}
+    for file, names in {"a": list(shapes)[:7], "b": list(shapes)[7:]}.items():
+        arrays = {
+            f"{n}.weight": np.float32(random.normal("norm" in n, 0.05, shapes[n])) for n in names
+        }
+        safetensors.numpy.save_file(arrays, tmp_path / file)
+        files |= dict.fromkeys(arrays, file)
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config = dict(model_type="llama", vocab_size=160, hidden_size=32, intermediate_size=48)
+    config |= dict(num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    config |= dict(max_position_embeddings=8, rms_norm_eps=1e-5)
+    return lambda **changes: (tmp_path / "config.json").write_text(json.dumps(config | changes))
+
+
+def test_a_llama_in_several_files(run, llama):
+    llama()
+    before, after = losses(run("lean", "--in-backward"))
+    assert after < before - 1
+    for change in ({"attention_bias": True}, {"rope_scaling": {"rope_type": "yarn"}}):
+        llama(**change)
+        with pytest.raises(SystemExit, match="implemented"):
+            run("refused")

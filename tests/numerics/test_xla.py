@@ -7,11 +7,11 @@ import collections
 import re
 
 import jax
-import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import gradtx as g
+from benchmarks.audit import tricks
 from gradtx.numerics import xla
 from gradtx.storage import leaves
 
@@ -20,31 +20,30 @@ pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="`make audit` counts for a GPU"),
 ]
 SHAPES, SIZE = {"a": (512, 640), "b": (640, 512), "c": (640,)}, 656_000
-IS_OLD = jax.__version_info__ < (0, 12)  # its compiler sees through some barriers
 ADAMW = g.adamw(1e-3)
 CLIPPED = g.chain(g.clip_by_global_norm(1.0), ADAMW)
 INT8 = g.compress(CLIPPED, "int8")
 
-# The optimizer, the weights' dtype, and the bound with a new compiler and with an old one.
+# The optimizer, the weights' dtype, and the bound.
 CASES = {
-    "clip": (CLIPPED, "float32", 0.1, 0.1),
-    "guard": (g.skip_nonfinite(CLIPPED), "float32", 0.1, 0.1),
-    "accumulate": (g.accumulate(CLIPPED, 4), "float32", 0.1, 0.1),
-    "master copy": (CLIPPED, "bfloat16", 0.1, 0.1),
-    "bfloat16 state": (g.compress(CLIPPED, "bfloat16"), "float32", 0.1, 3.1),
-    "int8 state": (INT8, "float32", 0.1, 1.6),
-    "6 bytes": (g.stochastic_rounding(INT8), "bfloat16", 0.1, 1.6),
-    "average": (g.average_params(ADAMW), "float32", 0.1, 0.1),
-    "lookahead": (g.lookahead(ADAMW, 5, 0.5), "float32", 0.1, 0.1),
-    "schedule-free": (g.schedule_free(g.sgd(0.1), 0.1), "float32", 0.1, 0.1),
-    "cautious": (g.cautious(ADAMW), "float32", 1.6, 1.6),
-    "rmsprop": (g.rmsprop(1e-3), "float32", 0.1, 0.1),
-    "adagrad": (g.adagrad(1e-3), "float32", 0.1, 4.1),
-    "adadelta": (g.adadelta(1.0), "float32", 0.1, 4.1),
-    "prodigy": (g.prodigy(), "float32", 0.1, 0.1),
-    "lars": (g.lars(1e-3), "float32", 0.1, 0.1),
-    "lamb": (g.lamb(1e-3), "float32", 1.6, 4.8),
-    "adafactor": (g.adafactor(1e-3), "float32", 1.6, 1.6),
+    "clip": (CLIPPED, "float32", 0.1),
+    "guard": (g.skip_nonfinite(CLIPPED), "float32", 0.1),
+    "accumulate": (g.accumulate(CLIPPED, 4), "float32", 0.1),
+    "master copy": (CLIPPED, "bfloat16", 0.1),
+    "bfloat16 state": (g.compress(CLIPPED, "bfloat16"), "float32", 0.1),
+    "int8 state": (INT8, "float32", 0.1),
+    "6 bytes": (g.stochastic_rounding(INT8), "bfloat16", 0.1),
+    "average": (g.average_params(ADAMW), "float32", 0.1),
+    "lookahead": (g.lookahead(ADAMW, 5, 0.5), "float32", 0.1),
+    "schedule-free": (g.schedule_free(g.sgd(0.1), 0.1), "float32", 0.1),
+    "cautious": (g.cautious(ADAMW), "float32", 1.6),
+    "rmsprop": (g.rmsprop(1e-3), "float32", 0.1),
+    "adagrad": (g.adagrad(1e-3), "float32", 0.1),
+    "adadelta": (g.adadelta(1.0), "float32", 0.1),
+    "prodigy": (g.prodigy(), "float32", 0.1),
+    "lars": (g.lars(1e-3), "float32", 0.1),
+    "lamb": (g.lamb(1e-3), "float32", 1.6),
+    "adafactor": (g.adafactor(1e-3), "float32", 1.6),
 }
 
 
@@ -68,7 +67,7 @@ def temporaries(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_temporaries_stay_under_their_bound(case):
-    assert temporaries(case) <= CASES[case][2 + IS_OLD]
+    assert temporaries(case) <= CASES[case][2]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +79,9 @@ def test_temporaries_stay_under_their_bound(case):
         ("row_maximum", lambda x: x.max(-1), "int8 state"),
     ],
 )
-def test_a_trick_still_earns_its_place(trick, plain, case, monkeypatch):
-    monkeypatch.setattr(xla, trick, plain)
-    assert temporaries(case) > CASES[case][2 + IS_OLD] + 2
+def test_a_trick_still_earns_its_place(trick, plain, case):
+    with tricks.replaced(trick, plain):
+        assert temporaries(case) > CASES[case][2] + 2
 
 
 def program(tx, shapes):
@@ -113,25 +112,10 @@ def ready_at_once(tx):
     return max(collections.Counter(depths.values()).values())
 
 
-def backward_temporaries(tx):
-    def block(layer, x, batch):
-        return jnp.tanh(x @ layer)
-
-    step = g.update_in_backward(tx, lambda _, x: x, block, lambda _, x, batch: x.sum()).step
-    params = {"layers": jax.ShapeDtypeStruct((16, 256, 256), "float32")}
-    arguments = params, jax.eval_shape(tx.init, params), jnp.ones((2, 256))
-    analysis = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile().memory_analysis()
-    return analysis.temp_size_in_bytes / params["layers"].size
-
-
 def bytes_allocated(tx):
     """Of the results that do not take the place of a donated array."""
     analysis = compiled(tx, SHAPES).memory_analysis()
     return SIZE * 4 + 8 - analysis.alias_size_in_bytes
-
-
-NEW_ONLY = pytest.mark.skipif(IS_OLD, reason="this compiler sees through the barrier")
-OLD_ONLY = pytest.mark.skipif(not IS_OLD, reason="this compiler needs no help")
 
 
 @pytest.mark.parametrize(
@@ -139,11 +123,8 @@ OLD_ONLY = pytest.mark.skipif(not IS_OLD, reason="this compiler needs no help")
     [
         ("computed", lambda x, *_: x, bytes_allocated, g.sgd(0.1), 0),
         ("in_turn", lambda earlier, x: x, ready_at_once, ADAMW, 8),
-        pytest.param("entry", lambda x, at: x[at], different_kernels, ADAMW, 10, marks=NEW_ONLY),
-        pytest.param("split", lax.split, different_kernels, g.packed(ADAMW), 14, marks=NEW_ONLY),
-        pytest.param(
-            "copied_out", lambda read, index: read(), backward_temporaries, ADAMW, 2, marks=OLD_ONLY
-        ),
+        ("entry", lambda x, at: x[at], different_kernels, ADAMW, 10),
+        ("split", lax.split, different_kernels, g.packed(ADAMW), 14),
     ],
 )
 def test_a_trick_keeps_a_count_under_its_bound(trick, plain, count, tx, bound, monkeypatch):

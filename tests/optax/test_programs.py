@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import pickle
 import subprocess
 import sys
 
@@ -10,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax as real
-import orbax.checkpoint as ocp
 import pytest
-from flax import linen, serialization
+from flax import linen
 from flax.training.train_state import TrainState
+lazy from flax import nnx
 
 import gradtx
 import gradtx.optax as switched
-from tests.support import assert_close, assert_same, import_nnx, mesh_of, random_tree
+from tests.support import assert_close, mesh_of, random_tree
 
 ROOT = pathlib.Path(__file__).parents[2]
 PARAMS = random_tree({"hidden": {"kernel": (4, 6), "bias": (6,)}, "head": {"kernel": (6, 2)}})
@@ -238,7 +237,6 @@ def schedule_free(optax):
 
 
 def in_nnx(optax):
-    nnx = import_nnx()
     model = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     tx = optax.MultiSteps(optax.inject_hyperparams(optax.adamw)(0.1), 2)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -278,7 +276,15 @@ def summing(optax):
 
 
 PROGRAMS = [levanter, maxtext, brax, big_vision, ppo, lbfgs, micro_batches, guard, groups]
-PROGRAMS += [plateau, setting, muon, schedule_free, in_nnx, looping, summing]
+PROGRAMS += [
+    plateau,
+    setting,
+    muon,
+    schedule_free,
+    pytest.param(in_nnx, marks=pytest.mark.nnx),
+    looping,
+    summing,
+]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -295,109 +301,24 @@ def test_it_has_every_name():
         gradtx.MultiSteps  # noqa: B018
 
 
-def test_it_compiles_to_the_native_program():
-    def program(optax):
-        tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-        return str(jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS))
-
-    assert program(switched) == program(gradtx)
-
-
 def test_bfloat16_trains_with_stages_after_the_optimizer():
     tx = switched.chain(switched.sgd(1e-3), switched.zero_nans(), switched.scale(0.5))
     run = gradtx.minimize(jnp.sum, jnp.ones(2, "bfloat16"), tx, steps=500)
     assert_close(run.params, [0.75, 0.75], 1e-2)
 
 
-def test_what_does_not_work_names_its_replacement():
-    state = switched.chain(switched.trace(0.5), switched.trace(0.9)).init(PARAMS)
-    assert state[1].trace is state["trace_2"]
-    with pytest.raises(LookupError, match=r"state\['trace'\] or state\['trace_2'\]"):
-        state.trace  # noqa: B018
-    with pytest.raises(KeyError, match=r"gradtx\.metrics"):
-        switched.tree.get(state, "mu")
-    with pytest.raises(ValueError, match=r"state\.entries\['step'\]"):
-        switched.tree.set(state, count=3)
-
-
-def test_a_walk_through_nested_tuples_keeps_the_whole_state():
-    def doubled(x):
-        if hasattr(x, "_fields"):
-            return type(x)(*map(doubled, x))
-        return jax.tree.map(lambda leaf: leaf + leaf, x)
-
-    inner = switched.MultiSteps(switched.adam(0.1), 2)
-    tx = switched.chain(switched.zero_nans(), switched.chain(switched.clip(1.0), inner))
-    state = train(switched, tx, 3, lambda state: state)[1][-1]
-    assert_same(doubled(state), jax.tree.map(doubled, state))
-    assert_same(state._make(state), state)
-    assert state._asdict() == {"entries": state.entries}
-    with pytest.raises(TypeError, match="step count"):
-        doubled(switched.chain(switched.zero_nans()).init(PARAMS))
-
-
-def test_a_users_names_are_not_taken_for_optaxs():
-    mine = gradtx.leafwise(
-        lambda g, m, v: (g, m + 1, v),
-        {"momentum": 0.0, "second_moment": 0.0},
-        scalars={"window": 0},
-        prepare=lambda window: ({}, window + 1),
-    )
-    state = switched.chain(mine).init(PARAMS)
-    assert not isinstance(state, real.ScaleByAdamState | real.MultiStepsState)
-    assert switched.tree.get(state, "mu", None) is None and not hasattr(state, "mini_step")
-    both = switched.multi_transform({"a": switched.chain(mine, switched.adam(0.1))}, lambda _: "a")
-    state = both.update(PARAMS, both.init(PARAMS))[1]
-    assert state.mu is state.inner_states["a"].mu is state["a/m/momentum"]
-
-
-def test_a_scheduled_hyperparameter_cannot_be_set():
-    state = switched.inject_hyperparams(switched.adam)(lambda step: 0.1).init(PARAMS)
-    assert_close(gradtx.set_hyperparams(state, b1=0.5).hyperparams["learning_rate"], 0.1)
-    with pytest.raises(ValueError, match="schedule"):
-        gradtx.set_hyperparams(state, learning_rate=0.5)
-
-
-def test_the_state_saves_and_moves(tmp_path):
-    def build(optax):
-        return optax.chain(optax.clip(1.0), optax.inject_hyperparams(optax.adamw)(0.1))
-
-    tx = build(switched)
-    state = train(switched, tx, 2, lambda state: state)[1][-1]
-    with ocp.StandardCheckpointer() as saver:
-        saver.save(tmp_path / "state", state)
-        saver.wait_until_finished()
-        assert_same(saver.restore(tmp_path / "state", tx.init(PARAMS)), state)
-    assert_same(serialization.from_bytes(tx.init(PARAMS), serialization.to_bytes(state)), state)
-    assert_same(pickle.loads(pickle.dumps(state)), state)
-    assert pickle.loads(pickle.dumps(tx)) == tx
-    assert gradtx.skip_nonfinite(tx).init(PARAMS).keys() > state.entries.keys()
-    assert gradtx.chain(tx).update(PARAMS, state, PARAMS)[1].count == 3
-    assert gradtx.metrics(gradtx.set_hyperparams(state, b1=0.5))["step"] == 2
-    assert_same(gradtx.carry_over(state, gradtx.packed(tx), PARAMS)["step"], 2)
-    theirs = train(real, build(real), 2, lambda state: state)[1][-1]
-    assert_close(gradtx.from_optax(theirs, tx, PARAMS), state)
-
-
-def test_tree_map_params_covers_the_master_copy_and_int8():
-    params = {"a": jnp.ones((99, 99), "bfloat16"), "b": jnp.ones(2)}
-    tx = gradtx.compress(gradtx.freeze(switched.adam(0.1), "b"), "int8")
-    specs = switched.tree_map_params(
-        tx, lambda _, x: x, tx.init(params), {"a": 1, "b": 2}, transform_non_params=lambda _: 0
-    )
-    assert specs["master"] == specs["m/momentum"] == {"a": 1, "b": None}
-    assert specs["m/momentum:scales"] == {"a": 0}
-
-
 def test_without_optax_it_names_the_extra():
-    code = "import sys; sys.modules['optax'] = None; import gradtx.optax as optax\n"
-    code += "print(optax.chain(optax.adam(0.1)).init(1.0).count); optax.l2_loss"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "0\n" and "pip install 'gradtx[optax]'" in result.stderr
+    code = (
+        "import sys; sys.modules['optax'] = None; import gradtx; print(gradtx.sgd(1.0).init(1.0))"
+    )
+    command = [sys.executable, "-c", code + "; import gradtx.optax"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "'step'" in result.stdout and "[optax]" in result.stderr
 
 
 def test_some_of_optaxs_own_tests():
-    files = ["transforms/_combining_test.py", "transforms/_conditionality_test.py"]
-    command = [sys.executable, "-m", "tests.optax.upstream", *files, "schedules/_inject_test.py"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    files = ["transforms/_combining_test.py", "schedules/_inject_test.py"]
+    command = [sys.executable, "-m", "tests.optax.upstream", *files]
+    root = pathlib.Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

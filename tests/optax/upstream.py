@@ -75,8 +75,7 @@ def main(files):
     for kind, count in kinds.items():
         print(f"{count:4} fail: {DIFFERENCES[kind]['why'] if kind else 'NOT LISTED'}")
     passed = list(outcomes.values()).count("passed")
-    outside = len(failed) - kinds["layout"]
-    print(f"{passed:4} pass: {passed / (passed + outside):.1%} of those that need no state class")
+    print(f"{passed:4} pass: {passed / (passed + len(failed)):.1%}")
     surprises = [
         f"{name} {outcome}"
         for name, outcome in outcomes.items()

@@ -169,7 +169,7 @@ def test_a_lowered_rate_and_a_scalars_window_come_over_from_optax():
     [
         (optax.sgd(0.1), g.adam(0.1), "needs a momentum"),
         (optax.adam(0.1), g.sgd(0.1), "would drop"),
-        (optax.adadelta(0.1), g.adadelta(0.1), "e_g"),
+        (optax.rprop(0.1), g.rprop(0.1), "does not know"),
         (optax.sgd(0.1), g.sgd(lambda step: 0.1), "step="),
         (optax.inject_hyperparams(optax.sgd)(1e-3), g.sgd(0.1), "learning_rate=0.001"),
         (optax.sgd(0.1), g.chain(optax.scale_by_adam()), "scale_by_adam"),

@@ -139,7 +139,7 @@ def test_stochastic_rounding_is_seeded():
 
 def test_random_bits_are_uniform_and_uncorrelated():
     def draw(step, path, stream):
-        seed = rounding.leaf_seeds(jnp.int32(step), 0, [path])[path].value(())
+        seed = rounding.leaf_seeds(jnp.int32(step), 0, [path])[path].value()
         return (
             np.float64(rounding.random_bits((256, 257), seed, rounding.name_hash(stream))) / 2**32
         )

@@ -10,15 +10,8 @@ import pytest
 import scipy.optimize
 
 import gradtx as g
-from gradtx.transforms.matrix import coefficients, polar
-from tests.support import (
-    assert_close,
-    first_update,
-    mesh_of,
-    random_tree,
-    scan,
-    shard,
-)
+from gradtx.matrices import coefficients, polar
+from tests.support import assert_close, first_update, mesh_of, random_tree, scan, shard
 
 HALF = jax.default_backend() != "cpu"  # accelerators multiply in half precision
 EXACT = g.orthogonalize(steps=10)

@@ -109,3 +109,21 @@ def test_radam_waits_for_its_variance_in_float32_too():
     updates = updates_for(g.radam(1.0, b2=0.9999), [1.0] * 6)
     assert_close(updates[:5], [-1.0] * 5)
     assert -0.1 < updates[5] < 0
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_layer_is_clipped_against_its_own_recent_norm(axis):
+    stream = np.random.default_rng(0).normal(size=(30, 3, 3)) * [[1], [10], [100]]
+    stream[[5, 20], 1] *= 1000
+    stream[[0, 9], 2] = 0
+    expected, recent = stream.copy(), np.zeros(3)
+    for step, layer in np.ndindex(30, 3):
+        if size := np.linalg.norm(stream[step, layer]):
+            kept = min(size, 2 * recent[layer] or size)
+            expected[step, layer] *= kept / size
+            recent[layer] += (kept - recent[layer]) * (
+                max(0.1, 1 / (step + 1)) if recent[layer] else 1
+            )
+    tx = g.clip_by_recent_norm(decay=0.9, stacked="*", axis=axis)
+    result = updates_for(tx, list(jnp.swapaxes(stream, 1, 1 + axis)))
+    assert_close(jnp.swapaxes(jnp.stack(result), 1, 1 + axis), expected, 1e-4)

@@ -12,7 +12,7 @@ import pytest
 from flax import traverse_util
 
 import gradtx as g
-from gradtx.transforms.matrix import layout
+from gradtx.matrices import layout
 from tests.support import assert_close, first_update, random_tree
 
 ADAM, ASKS = "", "asks"

@@ -139,7 +139,7 @@ def test_the_window_follows_its_schedule():
     assert_close(updates_for(tx, [1.0, 2.0, 4.0, 1.0, 2.0, 6.0]), [-1, 0, -3, 0, 0, -3])
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_the_loss_scale_recovers_in_every_nesting(order):
     wrappers = g.skip_nonfinite, lambda tx: g.accumulate(tx, 4), g.dynamic_loss_scale
     tx = functools.reduce(lambda tx, at: wrappers[at](tx), order, g.sgd(1.0))

@@ -100,14 +100,13 @@ def test_unfreezing_by_a_new_transformation(tx):
     assert_close(result, {"late": -20, "early": -20}, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        g.freeze(optax.adam(1.0), "b", until=3000),
-        g.freeze(g.partition({"all": g.accumulate(g.adam(1.0), 2)}, "all"), "b", until=3000),
-    ],
-)
-def test_late_steps_are_of_the_usual_size_in_any_nesting(tx):
+def test_an_optax_stage_with_a_count_cannot_start_late():
+    with pytest.raises(ValueError, match=r"one count for all parameters.*'b'"):
+        g.freeze(optax.adam(1.0), "b", until=3).init({"a": 0.0, "b": 0.0})
+
+
+def test_late_steps_are_of_the_usual_size_in_any_nesting():
+    tx = g.freeze(g.partition({"all": g.accumulate(g.adam(1.0), 2)}, "all"), "b", until=3000)
     params, ones = {"a": 0.0, "b": 0.0}, {"a": jnp.ones(3000), "b": jnp.ones(3000)}
     frozen, state = scan(tx, params, ones)
     later, _ = scan(tx, params, jax.tree.map(lambda x: x[:20], ones), state)

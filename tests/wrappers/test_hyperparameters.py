@@ -56,3 +56,13 @@ def test_a_key_is_not_a_hyperparameter():
 def test_a_factory_gets_its_schedules_value():
     tx = g.inject_hyperparams(lambda lr: g.scale(-lr))(g.linear_schedule(1.0, 0.0, 4))
     assert_close(updates_for(tx, [1.0] * 3), [-1, -0.75, -0.5])
+
+
+def test_the_constructors_own_ranges_decide():
+    def factory(keep, max_norm):
+        return g.chain(g.clip_by_global_norm(max_norm), g.rmsprop(0.1, keep))
+
+    state = g.inject_hyperparams(factory)(0.9, 1.0).init(0.0)
+    assert g.set_hyperparams(state, max_norm=float("inf"))["hyperparams"]["max_norm"] > 1e38
+    with pytest.raises(ValueError, match=r"keep must be a number in \[0, 1\)"):
+        g.set_hyperparams(state, keep=5)

@@ -1,0 +1,38 @@
+"""What the author of a piece needs besides `leafwise`, `join`, `Wrapper` and the declarations.
+
+gradtx's own transformations and optimizers use nothing else.
+"""
+
+from gradtx.arguments.checks import (
+    Count,
+    Decay,
+    Divisor,
+    Factor,
+    Finite,
+    Fraction,
+    Limit,
+    NonNegative,
+    Number,
+    Positive,
+    Range,
+    Steps,
+    checked,
+    is_concrete,
+    is_zero,
+)
+from gradtx.core.context import next_step
+from gradtx.core.pair import composition
+from gradtx.matrices.axes import Axes, AxesBySelector
+from gradtx.matrices.batches import largest_rows, polar
+from gradtx.matrices.routing import route
+from gradtx.numerics.norms import bounded, norm, quotient, root, square
+from gradtx.numerics.placement import filled, widen
+from gradtx.numerics.xla import stored, unfused
+from gradtx.selectors import Selector
+from gradtx.trees import Leaves
+
+__all__ = ["norm", "square", "root", "quotient", "bounded", "widen", "filled", "next_step"]
+__all__ += ["Axes", "route", "polar", "largest_rows", "stored", "unfused", "composition"]
+__all__ += ["Range", "checked", "is_concrete", "is_zero"]
+__all__ += ["Finite", "NonNegative", "Positive", "Fraction", "Decay", "Limit", "Factor", "Divisor"]
+__all__ += ["Steps", "Count", "Number", "Leaves", "Selector", "AxesBySelector"]

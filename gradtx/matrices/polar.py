@@ -1,0 +1,131 @@
+"""The polar factor U Vᵀ of a matrix U S Vᵀ, without a singular value decomposition.
+
+Each step multiplies X by a function Z of its Gram matrix R, which moves the singular values and
+keeps U and V. On accelerators Z is a polynomial, so all the work is half-precision products. A CPU
+has no fast half precision but factorizes well, so there the first Z is rational.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from gradtx.matrices.coefficients import Coefficients, Rational, polar_express, with_rational_start
+from gradtx.numerics import placement
+from gradtx.numerics.norms import norm, one_if_zero, square
+
+ELEMENTS_PER_BATCH = 2**26  # bounds the temporaries of one batch of products
+_UNIT = 64.0  # what 1 is stored as in half precision: a large matrix's entries would be subnormal
+_GRAM_ASPECT = 1.5  # the aspect ratio above which the Gram form takes fewer operations
+
+
+def _rational_step(r: Array, eye: Array, a: float, b: float, c: float) -> tuple[Array, Array]:
+    """Z = a + b · (1 + c·R)⁻¹, and the next Gram matrix, Z R Z."""
+    lower = lax.linalg.cholesky(eye + c * r, symmetrize_input=False)
+    half = lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+    w = half.mT.conj() @ half
+    # Expanded by c·R W = 1 - W. As a product, its rounding errors would grow by b².
+    return a * eye + b * w, a * a * r + 2 * a * b / c * (eye - w) + b * b / c * (w - w @ w)
+
+
+def _normalized(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in `dtype`, at a size at which its Gram matrix neither overflows nor loses digits."""
+    if dtype == x.dtype:
+        return x / one_if_zero(jnp.max(jnp.abs(x), (-2, -1), keepdims=True))
+    return (x / one_if_zero(norm(x, (-2, -1))) * _UNIT).astype(dtype)
+
+
+def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: DTypeLike) -> Array:
+    """Works on the shorter side of a normalized matrix or stack, with products in its dtype."""
+    wide = x.shape[-2] <= x.shape[-1]
+    short, long = sorted(x.shape[-2:])
+    dtype = x.dtype
+
+    def times(a: Array, b: Array, result: DTypeLike = dtype) -> Array:
+        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
+
+    def gram(x: Array) -> Array:
+        return times(x, x.mT.conj()) if wide else times(x.mT.conj(), x)
+
+    unit = 1 if dtype == exact else _UNIT**-2  # what 1 in a Gram matrix stands for
+    if isinstance(coefficients[0], Rational) and long > _GRAM_ASPECT * short:
+        # The rational step multiplies R's rounding error by 60,000, and the next step reuses that
+        # R. Shorter sums round less.
+        r = functools.reduce(jnp.add, map(gram, jnp.array_split(x, 4, -1 if wide else -2)))
+    else:
+        r = gram(x)
+    size: Array | float = 1.0
+    if dtype == exact and not tight:
+        size = one_if_zero(jnp.trace(r, axis1=-2, axis2=-1)[..., None, None].real)
+        r = r / size
+    r, r2 = r.astype(exact) * unit, times(r, r, exact) * unit**2
+    if tight:  # ‖R²‖^(1/4) bounds the largest singular value far better than the Frobenius norm
+        shrink = one_if_zero(jnp.sum(square(r2), (-2, -1), keepdims=True)) ** -0.25
+        r, r2, size = r * shrink, r2 * square(shrink), size / shrink
+    scale = size**-0.5
+
+    # Gram form: steps compose into one small matrix Q, and X is touched twice in all. In half
+    # precision R gains negative eigenvalues, which grow, so it starts again from X after two steps.
+    length = 1 if long <= _GRAM_ASPECT * short else 2 if dtype != exact else 5
+    q = eye = jnp.broadcast_to(jnp.eye(short, dtype=exact), r.shape)
+    for start in range(0, len(coefficients), length):
+        stretch = coefficients[start : start + length]
+        r = gram(x) * unit if start else r
+        for step, (a, b, c) in enumerate(stretch):
+            if isinstance(stretch[step], Rational):
+                z, r = _rational_step(r, eye, a, b, c)
+            else:
+                r2 = times(r, r) if start + step else r2
+                z = a * eye + b * r.astype(exact) + c * r2.astype(exact)
+                r = times(z, times(r, z)) if step < len(stretch) - 1 else r
+            q = times(q, z) if step else z
+        q = q if start else q.astype(exact) * scale
+        x = times(q, x) if wide else times(x, q)
+    return x
+
+
+def _in_batches(function: Callable[[Array], Array], stack: Array) -> Array:
+    """`function` of a few matrices at a time, in place."""
+    if placement.by_layer.value:
+        return lax.map(function, stack)  # type: ignore[no-any-return]
+    fitting = max(ELEMENTS_PER_BATCH // math.prod(stack.shape[1:]), 1)
+    size = max(n for n in range(1, min(fitting, len(stack)) + 1) if len(stack) % n == 0)
+    if size == len(stack):
+        return function(stack)
+
+    def body(index: Array, stack: Array) -> Array:
+        batch = function(lax.dynamic_slice_in_dim(stack, index * size, size))
+        return lax.dynamic_update_slice_in_dim(stack, batch, index * size, 0)
+
+    return lax.fori_loop(0, len(stack) // size, body, stack)  # type: ignore[no-any-return]
+
+
+def _polar(x: Array, coefficients: Coefficients, tight: bool, dtype: DTypeLike) -> Array:
+    """With products in `dtype`, if the arithmetic is float32."""
+    wide = placement.widen(x)
+    dtype = dtype if wide.dtype == jnp.float32 else wide.dtype
+    result = _iterate(_normalized(wide, dtype), coefficients, tight, wide.dtype)
+    return (result if dtype == wide.dtype else result.astype(wide.dtype) / _UNIT).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def polar_factors(matrices: Array, steps: int, coefficients: Coefficients | None) -> Array:
+    """The approximate polar factor of each matrix in a stack."""
+
+    def using(
+        dtype: DTypeLike, derive: Callable[[int], Coefficients] = polar_express
+    ) -> Callable[[Array], Array]:
+        sequence, tight = coefficients or derive(steps), coefficients is None
+        return functools.partial(_polar, coefficients=sequence, tight=tight, dtype=dtype)
+
+    return lax.platform_dependent(  # type: ignore[no-any-return]
+        matrices,
+        # One at a time stays in the cache.
+        cpu=functools.partial(lax.map, using(jnp.float32, with_rational_start)),
+        tpu=functools.partial(_in_batches, using(jnp.bfloat16)),
+        default=functools.partial(_in_batches, using(jnp.float16)),
+    )

@@ -1,1 +1,0 @@
-"""Pieces that treat a parameter as a matrix."""
