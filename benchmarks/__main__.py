@@ -11,6 +11,7 @@ from benchmarks import (
     accelerator,
     backward,
     catalogue,
+    full_batch,
     learning,
     loops,
     polar,
@@ -23,6 +24,7 @@ STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, st
 STEP_SUITES += [steps.packed, steps.matrix, steps.switched]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
 OTHERS += [backward.backward, backward.peaks, accelerator.accelerator]
+OTHERS += [full_batch.equations, full_batch.bounded]
 OTHERS += [quality.quality, quality.accumulation, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}
 

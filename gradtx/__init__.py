@@ -70,7 +70,7 @@ from gradtx.optimizers.classic import adagrad, adam, adamw, amsgrad, nadam, nada
 from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
 from gradtx.optimizers.matrix import dion3, muon, shampoo, soap
 from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimistic_gradient_descent
-from gradtx.optimizers.quasi_newton import lbfgs
+from gradtx.optimizers.quasi_newton import lbfgs, ssbroyden
 from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
 from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
 from gradtx.state.continuing import carry_over, from_optax, to_optax
@@ -234,6 +234,7 @@ __all__ = [
     "soap",
     "shampoo",
     "lbfgs",
+    "ssbroyden",
     "value_and_grad_from_state",
     # Wrappers
     "partition",

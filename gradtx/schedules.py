@@ -39,6 +39,18 @@ class CalledSchedule:
     def __call__(self, count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
         return self.function(count)
 
+    @property
+    def levels(self) -> list[float]:
+        """The values that it was told to start from, reach or end at, so far as they are known."""
+        given = self.call.arguments
+        own = [given.get(name) for name in ("value", "init_value", "peak_value", "end_value")]
+        if "alpha" in given and is_concrete(given["alpha"], given["init_value"]):
+            own.append(given["alpha"] * given["init_value"])
+        for cycle in given.get("cosine_kwargs", ()):
+            own += [x for name, x in cycle.items() if name.endswith("_value")]
+        inner = [*getattr(each, "levels", ()) for each in given.get("schedules", ())]
+        return [x for x in own if isinstance(x, float | int)] + inner
+
     def __repr__(self) -> str:
         return repr(self.call)
 

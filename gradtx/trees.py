@@ -1,6 +1,7 @@
 """Pytrees seen as flat dicts from a readable path, such as "block/0/bias", to a leaf."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -95,13 +96,37 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, _ARRAYS)
 
 
-def arrays_only(tree: PyTree) -> PyTree:
-    """`tree` with `None` for what `jit` cannot take, such as an Equinox activation function."""
-    leaves, structure = jax.tree.flatten(tree)
+def _has_only_arrays(leaves: list[object]) -> bool:
     one_of_each_type = dict(zip(map(type, leaves), leaves, strict=True))
-    if all(map(is_array, one_of_each_type.values())):
+    # A tracer's type does not say whether it stands for an array or for a ref.
+    traced = (
+        leaves if any(isinstance(x, jax.core.Tracer) for x in one_of_each_type.values()) else []
+    )
+    return all(map(is_array, [*one_of_each_type.values(), *traced]))
+
+
+def read(tree: PyTree) -> PyTree:
+    """`tree` with the value of each of JAX's mutable refs in its place."""
+    if _has_only_arrays(jax.tree.leaves(tree)):
         return tree
-    return jax.tree.unflatten(structure, [x if is_array(x) else None for x in leaves])
+    return jax.tree.map(lambda x: x[...] if isinstance(x, jax.Ref) else x, tree)
+
+
+def arrays_only(tree: PyTree) -> PyTree:
+    """`tree`, read, with `None` for what holds no numbers, such as an activation function."""
+    if _has_only_arrays(jax.tree.leaves(tree)):
+        return tree
+
+    def kept(keys: tuple[object, ...], x: object) -> object:
+        if not is_array(x) and hasattr(x, "shape") and hasattr(x, "dtype") and not callable(x):
+            path = jax.tree_util.keystr(keys, simple=True, separator="/") or ROOT
+            raise TypeError(
+                f"{path!r} is a {type(x).__name__}, which JAX cannot train. Convert it with "
+                "jnp.asarray, or put None in its place."
+            )
+        return x if is_array(x) else None
+
+    return jax.tree.map_with_path(kept, read(tree))
 
 
 def is_trainable(leaf: object) -> bool:
@@ -109,7 +134,7 @@ def is_trainable(leaf: object) -> bool:
     if not is_array(leaf):
         return False
     kind = jax.typeof(leaf)
-    return bool(kind.size and jnp.issubdtype(kind.dtype, jnp.inexact))
+    return bool(0 not in kind.shape and jnp.issubdtype(kind.dtype, jnp.inexact))
 
 
 def has_gradient(leaf: object) -> bool:
@@ -138,6 +163,11 @@ def match(params: Leaves, others: Leaves, what: str) -> None:
                 f"Parameter {path!r} has shape {jnp.shape(param)}, "
                 f"but its {what} has shape {jnp.shape(other)}."
             )
+        elif is_trainable(other) and 0 not in jnp.shape(param) and not is_trainable(param):
+            raise TypeError(
+                f"Parameter {path!r} has dtype {jax.typeof(param).dtype}, so it cannot take the "
+                f"{what} that it was given. Make it a float, or give None as its {what}."
+            )
         elif jnp.iscomplexobj(other) and not jnp.iscomplexobj(param):
             raise TypeError(f"Parameter {path!r} is real, but its {what} is complex.")
 
@@ -145,3 +175,9 @@ def match(params: Leaves, others: Leaves, what: str) -> None:
 def is_absent(path: str, leaves: Leaves) -> bool:
     """Whether `None` stands in `leaves` at `path` or for a subtree that holds it."""
     return any(above in leaves and leaves[above] is None for above in ancestors(path))
+
+
+def size_of(shape: Iterable[int]) -> int:
+    """The number of elements, for choosing how to compute. Under `jax.export` it may be unknown."""
+    size = math.prod(shape)
+    return 2**20 if jax.export.is_symbolic_dim(size) else size

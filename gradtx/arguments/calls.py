@@ -75,8 +75,14 @@ class Call:
         self.args, self.kwargs = bound.args, bound.kwargs
         bound.arguments = {name: self.arguments[name] for name in given}
         self._given = bound.args, bound.kwargs  # a default may be a function that does not pickle
-        self._key = _as_value((function, self.arguments))
-        self._hash = object.__hash__(self) if self._key is None else hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> Hashable | None:
+        return _as_value((self.function, self.arguments))
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return object.__hash__(self) if self._key is None else hash(self._key)
 
     @property
     def is_value(self) -> bool:
@@ -93,6 +99,11 @@ class Call:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Call, (self.function, *self._given, self._checks)
+
+    def with_arguments(self, arguments: Mapping[str, object], checks: bool) -> Call:
+        """The same function, called with these values of all its parameters."""
+        bound = inspect.BoundArguments(signature(self.function), arguments)  # type: ignore[arg-type]
+        return Call(self.function, bound.args, bound.kwargs, checks)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -146,7 +157,18 @@ def _copied(value: object) -> Any:
             return jax.tree.map(copied, node)
         return node.copy() if isinstance(node, np.ndarray) else node
 
-    return jax.tree.map(copied, value, is_leaf=_is_mapping)
+    return value if isinstance(value, _VALUES) else jax.tree.map(copied, value, is_leaf=_is_mapping)
+
+
+def is_own(function: object) -> bool:
+    """Whether it is one of gradtx's own functions, and closes over nothing."""
+    is_global = inspect.isfunction(function) and "<" not in function.__qualname__
+    return is_global and str(function.__module__).startswith("gradtx.")
+
+
+def is_value(value: object) -> bool:
+    """Whether it is made of plain data and of gradtx's own functions."""
+    return _as_value(value) is not None
 
 
 def _as_value(value: object) -> Hashable | None:
@@ -158,8 +180,7 @@ def _as_value(value: object) -> Hashable | None:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
     if callable(value):
-        is_global = inspect.isfunction(value) and "<" not in value.__qualname__
-        return value if is_global and str(value.__module__).startswith("gradtx.") else None
+        return value if is_own(value) else None
     if isinstance(value, Mapping):
         children, structure = list(value.items()), dict
     else:

@@ -43,17 +43,23 @@ class Range:
     def __post_init__(self) -> None:
         self._admits(0)
 
-    def _admits(self, x: float) -> bool:
-        if not (parts := re.fullmatch(r"([(\[])(.+),(.+)([)\]])", self.interval)):
+    def _ends(self) -> tuple[float, float]:
+        if not (parts := re.fullmatch(r"[(\[](.+),(.+)[)\]]", self.interval)):
             raise ValueError(f"An interval is written like '[0, 1)', but got {self.interval!r}.")
-        low, high = float(parts[2]), float(parts[3])
-        is_inside = low < x < high or (x, parts[1]) == (low, "[") or (x, parts[4]) == (high, "]")
+        return float(parts[1]), float(parts[2])
+
+    def _admits(self, x: float) -> bool:
+        (low, high), opening, closing = self._ends(), self.interval[0], self.interval[-1]
+        is_inside = low < x < high or (x, opening) == (low, "[") or (x, closing) == (high, "]")
         return is_inside and (not self.whole or float(x).is_integer())
 
     def check(self, name: str, value: object) -> Any:
         """Returns `value` as a Python number, unless it is traced or a schedule."""
         words = f"a {'whole ' * self.whole}number in {self.interval}"
         if callable(value) and self.scheduled:
+            for level in getattr(value, "levels", ()):  # gradtx's own schedules say where they go
+                if not self._ends()[0] <= level <= self._ends()[1]:
+                    raise ValueError(f"{name} must be {words}, but {value} goes to {level}.")
             return value
         if not isinstance(value, numbers.Real | np.ndarray | np.generic | jax.Array):
             raise TypeError(f"{name} must be {words}, but got {value!r}.")

@@ -26,6 +26,9 @@ GLOSSARY = {
     "mu_dtype": _MOMENTUM_DTYPE,
     "accumulator_dtype": _MOMENTUM_DTYPE,
     "nesterov": "Steps by where the momentum is heading, not by where it is.",
+    "lower": "The least value of each parameter: a number, an array, or a tree of those with some \
+or all of the parameters' keys. `None` or -inf is no bound.",
+    "upper": "The greatest, in the same form. Equal bounds hold a parameter still.",
     # Matrix methods
     "matrices": "A selector of the parameters to treat as matrices. By default they are the hidden \
 layers' weights, judged by name and shape; `describe` shows the outcome.",

@@ -14,12 +14,12 @@ from gradtx.backward.outline import arrays_of, outlined
 from gradtx.backward.passes import Passes
 from gradtx.backward.schedule import Schedule
 from gradtx.core import driver
+from gradtx.core.loss_scaling import LossScaling
 from gradtx.core.pair import GradientTransformation, Update
 from gradtx.numerics import placement
 from gradtx.numerics.apply import apply_updates
 from gradtx.selectors import Tree
 from gradtx.trees import Leaves, PyTree
-from gradtx.wrappers.guards import LossScaling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +70,15 @@ class Step:
 
         gradients, (value, aux) = jax.grad(scaled, has_aux=True)(floats)
         uphill = {path: x.conj() for path, x in gradients.items()}
-        grads = Tree(bare).mirror(scaling.expected(uphill) if scaling else uphill)
+        uphill = scaling.expected(uphill) if scaling else uphill
+        grads, true = map(
+            Tree(bare).mirror, (uphill, scaling.unscaled(uphill) if scaling else uphill)
+        )
 
         def value_fn(params: PyTree) -> jax.Array:
             return loss({p: x for p, x in trees.present(params).items() if p in floats})[0]
 
-        offered = {"value": value, "grad": grads, "value_fn": value_fn}
+        offered = {"value": value, "grad": true, "value_fn": value_fn}
         if not any(
             each.kind is each.VAR_KEYWORD for each in signature(self.tx.update).parameters.values()
         ):

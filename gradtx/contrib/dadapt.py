@@ -55,12 +55,18 @@ def dadapt_adamw(
         return jnp.abs(next_sum(g, s, distance * share * bias))
 
     def prepare(
-        distance: Array, progress: Array, gain: Array, length: Array, share: Number, bias: Number
-    ) -> tuple[Leaves, Array, Array]:
+        distance: Array,
+        progress: Array,
+        last_rate: Array,
+        gain: Array,
+        length: Array,
+        share: Number,
+        bias: Number,
+    ) -> tuple[Leaves, Array, Array, Array]:
         rate = distance * share * bias
         progress = b3 * progress + (1 - b3) * rate * gain
         bound = quotient(progress, (1 - b3) * length)
-        return {"rate": rate}, jnp.maximum(distance, bound), progress
+        return {"rate": rate}, jnp.maximum(distance, bound), progress, rate
 
     def rule(
         g: Array, m: Array, v: Array, s: Array, param: Array, rate: Array, decay: Number
@@ -80,13 +86,14 @@ def dadapt_adamw(
         scalars={
             "distance": gradtx.Scalar(estim_lr0, shared=True),
             "progress": gradtx.Scalar(shared=True),
+            "learning_rate": gradtx.Scalar(shared=True, report=True),
         },
         prepare=prepare,
         elementwise=True,
         makes_step=True,
         gain=gradtx.Statistic("sum", gain),
         length=gradtx.Statistic("sum", length),
-        share=gradtx.Hyperparameter(learning_rate, "learning_rate"),
+        share=learning_rate,
         decay=gradtx.Hyperparameter(weight_decay, "weight_decay"),
         bias=corrected,
     )

@@ -5,24 +5,25 @@ import jax.numpy as jnp
 from jax import Array
 
 import gradtx
-from gradtx.extend import Count, NonNegative, Selector
+from gradtx.extend import Count, NonNegative, Selector, without_derivative
+
+_NO_DERIVATIVE = (
+    "GaLore's step has no derivative by its gradients: where two singular values are equal, its "
+    "subspace jumps. To ignore that path, apply jax.lax.stop_gradient to the gradients."
+)
 
 
-def _is_tall(x: Array) -> bool:
-    return x.shape[0] >= x.shape[1]
+def _is_wide(x: Array) -> bool:
+    return x.shape[-2] <= x.shape[-1]
 
 
 def _project(x: Array, basis: Array) -> Array:
-    # The basis has a row for each element of the longer side.
-    return basis.mT.conj() @ x if _is_tall(x) else x @ basis
+    # The basis has a row for each element of the shorter side.
+    return basis.mT.conj() @ x if _is_wide(x) else x @ basis
 
 
 def _restore(y: Array, basis: Array, g: Array) -> Array:
-    return basis @ y if _is_tall(g) else y @ basis.mT.conj()
-
-
-def _groups(params: gradtx.Params) -> gradtx.Params:
-    return jax.tree.map(lambda x: "low_rank" if jnp.ndim(x) == 2 else "full", params)
+    return basis @ y if _is_wide(g) else y @ basis.mT.conj()
 
 
 @gradtx.piece
@@ -39,8 +40,9 @@ def galore(
 
         p ← p - learning_rate · (scale · P adam(Pᵀ G) + weight_decay · p)
 
-    P holds the leading singular vectors of a recent gradient, on its longer side as in Optax.
-    Parameters that do not have two axes get plain Adam.
+    P holds the leading singular vectors of a recent gradient, on its shorter side as in the
+    authors' code. With more than two axes, the last two form the matrices of a stack, unless one
+    of them is no longer than `rank`. Other parameters get plain Adam.
 
     Args:
         rank: The number of singular vectors.
@@ -51,16 +53,24 @@ def galore(
     Examples:
         >>> state = gradtx.contrib.galore(1e-3, rank=4).init({"w": jnp.ones((100, 50))})
         >>> state["low_rank/m/momentum"]["w"].shape
-        (4, 50)
+        (100, 4)
     """
 
+    def groups(params: gradtx.Params) -> gradtx.Params:
+        def group(x: Array) -> str:
+            is_stack = jnp.ndim(x) > 2 and min(x.shape[-2:]) > rank
+            return "low_rank" if jnp.ndim(x) == 2 or is_stack else "full"
+
+        return jax.tree.map(group, params)
+
     def first(param: Array) -> Array:
-        return jnp.zeros((max(param.shape), min(rank, *param.shape)), param.dtype)
+        short = min(param.shape[-2:])
+        return jnp.zeros((*param.shape[:-2], short, min(rank, short)), param.dtype)
 
     def track(g: Array, basis: Array, count: Array) -> tuple[Array, Array]:
         def decompose() -> Array:
-            u, _, vh = jnp.linalg.svd(jax.lax.stop_gradient(g), full_matrices=False)
-            return (u if _is_tall(g) else vh.mT.conj())[:, : basis.shape[1]]
+            u, _, vh = jnp.linalg.svd(without_derivative(g, _NO_DERIVATIVE), full_matrices=False)
+            return (u if _is_wide(g) else vh.mT.conj())[..., : basis.shape[-1]]
 
         return g, jax.lax.cond(count % update_proj_gap == 0, decompose, lambda: basis)
 
@@ -69,7 +79,7 @@ def galore(
     low_rank = gradtx.in_basis(adam, basis, track, _project, _restore)
     return gradtx.chain(
         gradtx.partition(
-            {"low_rank": gradtx.chain(low_rank, gradtx.scale(scale)), "full": adam}, _groups
+            {"low_rank": gradtx.chain(low_rank, gradtx.scale(scale)), "full": adam}, groups
         ),
         gradtx.add_decayed_weights(weight_decay, mask),
         gradtx.scale_by_learning_rate(learning_rate),

@@ -61,7 +61,7 @@ def sophia(
         {"hessian": gradtx.Buffer(holds="other", narrowest="bfloat16")},
         elementwise=True,
         makes_step=False,
-        estimate=gradtx.Keyword("hessian", per_leaf=True),
+        estimate=gradtx.Keyword("hessian", per_leaf=True, only_if="hessian_is_new"),
         is_new=gradtx.Keyword("hessian_is_new", default=True),
         b2=b2,
         gamma=gamma,

@@ -1,22 +1,24 @@
-"""Sharpness-aware minimization: a wrapper that decides what its child gets."""
-
-import jax
-import jax.numpy as jnp
-from jax import Array
+"""Sharpness-aware minimization: a wrapper that looks at the loss a second time."""
 
 import gradtx
-from gradtx.extend import Leaves, NonNegative, Number, quotient
-
-
-def _uphill(g: Array, param: Array, size: Array, rho: Number) -> Array:
-    return param + rho * quotient(g, size)
+from gradtx.extend import Leaves, NonNegative, quotient, widen
 
 
 class _Sharpness(gradtx.Wrapper):
+    def __init__(self, tx: gradtx.GradientTransformation, rho: NonNegative) -> None:
+        super().__init__(tx, keywords=["value_fn"])
+        self.rho = rho
+
+    def new_gradients(self, gradients: Leaves, runner: gradtx.Runner) -> Leaves:
+        size, rho = runner.measure("norm", gradients), runner.value(self.rho)
+        uphill = {
+            path: param + (rho * quotient(widen(gradients[path]), size)).astype(param.dtype)
+            for path, param in runner.params(gradients).items()
+        }
+        return runner.value_and_grad(uphill, dither=True)[1]
+
     def update(self, updates: Leaves, runner: gradtx.Runner) -> Leaves:
-        loss = runner.keyword("value_fn")
-        gradients = jax.grad(lambda moved: loss(runner.tree(moved)))(runner.run(0, updates))
-        return runner.run(1, jax.tree.map(jnp.conj, gradients))
+        return runner.run(0, updates)
 
 
 @gradtx.piece
@@ -26,7 +28,8 @@ def sam(tx: gradtx.GradientTransformation, rho: NonNegative = 0.05) -> gradtx.Wr
         g = ∇loss(p + rho · g / ‖g‖)
 
     `update` needs the batch's loss, as a function of the parameters, in `value_fn=`. `fit` and
-    `minimize` pass it. Each step costs a second gradient.
+    `minimize` pass it. Each step costs a second gradient. That one replaces the first for the whole
+    composition, so a clip, a guard or weight decay before `sam` applies to it too.
 
     Args:
         tx: The optimizer that gets that gradient.
@@ -37,6 +40,4 @@ def sam(tx: gradtx.GradientTransformation, rho: NonNegative = 0.05) -> gradtx.Wr
         >>> float(gradtx.minimize(jnp.square, 3.0, tx, steps=1).params)
         1.0
     """
-    size = gradtx.Statistic("norm")
-    uphill = gradtx.leafwise(_uphill, elementwise=True, makes_step=False, size=size, rho=rho)
-    return _Sharpness(uphill, tx, keywords=["value_fn"])
+    return _Sharpness(tx, rho)

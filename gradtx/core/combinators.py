@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradtx.arguments.calls import bracket
+from gradtx.core import orders
 from gradtx.core.declarations import Buffer
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.plan import Plan, Register, Value, one_tree, with_branches
@@ -44,21 +45,8 @@ def chain(*transforms: GradientTransformation) -> Stage:
         chain(clip(1.0), trace(0.9), scale_by_learning_rate(learning_rate=0.1))
     """
     stage = Chain(*map(stage_of, transforms))
-    _check_decay_order(stage)
+    orders.check(stage)
     return stage
-
-
-def _check_decay_order(stage: Stage) -> None:
-    order = list(stage.descendants())
-    steps = [i for i, each in enumerate(order) if Trait.STEPS in each.own_traits]
-    tail = order[steps[-1] :] if steps else []
-    if any(Trait.MAY_STEP in each.own_traits for each in tail):
-        return  # that stage may yet apply a learning rate
-    if any(Trait.DECAYS in each.own_traits for each in tail[1:]):
-        raise ValueError(
-            f"Weight decay comes after {tail[0]}, so the weights would grow. The order is "
-            "chain(..., add_decayed_weights(...), scale_by_learning_rate(...))."
-        )
 
 
 class Fork(Stage):

@@ -16,6 +16,7 @@ from gradtx.arguments.checks import MAX_STEP
 from gradtx.core.gate import Gate
 from gradtx.core.stage import Scope
 from gradtx.numerics import placement, shards
+from gradtx.storage import vectors
 from gradtx.storage.leaves import hold
 from gradtx.storage.store import Store
 from gradtx.storage.weights import Weights
@@ -47,8 +48,8 @@ class Context:
 
     @property
     def step(self) -> Array:
-        """The number of steps taken so far."""
-        return self.state.load(self.scope.clock)  # type: ignore[no-any-return]
+        """The number of steps taken before this one."""
+        return placement.on_device(jnp.asarray(trees.unboxed(self.state.entry(self.scope.clock))))
 
     @property
     def dtype(self) -> DTypeLike:
@@ -67,12 +68,14 @@ class Context:
 
     def load(self, name: str) -> PyTree:
         """One of the stage's scalars."""
-        return jax.tree.map(placement.whole, self.state.load(self.scope.scalar_key(name)))
+        key = self.scope.scalar_key(name)
+        value = jax.tree.map(placement.whole, self.state.load(key))
+        return vectors.for_whole_tree(value, key, self.state.state, self.scope.tree)
 
     def store(self, name: str, value: PyTree) -> None:
         """Sets one of the stage's scalars, unless a gate around it holds the step back."""
-        kept = hold(self.gate.is_open, value, self.load(name))
-        self.state.save(self.scope.scalar_key(name), kept)
+        key, kept = self.scope.scalar_key(name), hold(self.gate.is_open, value, self.load(name))
+        self.state.save(key, vectors.as_stored(kept, key, self.state.state, self.scope.tree))
 
     def params(self, names: Collection[str] | None = None) -> Leaves:
         """The parameters in full precision, for the stage's leaves or for those in `names`."""
@@ -98,7 +101,7 @@ class Context:
         if kind != "rms":
             return shards.measure(kind, counted)
         size = sum(
-            math.prod([*leaf.shape, *map(jax.lax.axis_size, leaf.shards)])
+            math.prod(leaf.shape) * leaf.devices
             for leaf in ([leaves[path]] if path else leaves.values())
         )
         return shards.measure("norm", counted) / math.sqrt(max(size, 1))

@@ -69,6 +69,8 @@ class Scalar:
         evaluate: Makes it the weight w of the buffer of the same name, for `eval_params`, which
             returns p + w · (buffer - p). Where several cover a parameter, the highest number wins.
         metric: Has `metrics` show it, although the piece needs it too.
+        from_params: Says that `initial` is a function of the parameters, a dict by path. That is
+            for a shared array whose shape depends on all of them.
 
     Examples:
         >>> tx = gradtx.leafwise(
@@ -85,6 +87,7 @@ class Scalar:
     report: bool = False
     evaluate: int | None = None
     metric: bool = False
+    from_params: bool = False
 
     @property
     def purpose(self) -> Purpose:
@@ -99,7 +102,8 @@ class Hyperparameter:
         value: A number, a traced value or a schedule.
         role: A "learning_rate" shows in `metrics`, and makes the result a step. A "weight_decay"
             must come before the learning rate. A "multiplier" makes a step wherever it is
-            negative. `describe` lists the last two.
+            negative. `describe` lists those two. A "bound" limits where the parameters may go,
+            so it must come after the learning rate, and not after a line search.
 
     Examples:
         >>> shrink = gradtx.Hyperparameter(0.1, "weight_decay")
@@ -109,11 +113,12 @@ class Hyperparameter:
     """
 
     value: ScalarOrSchedule
-    role: Literal["learning_rate", "weight_decay", "multiplier"]
+    role: Literal["learning_rate", "weight_decay", "multiplier", "bound"]
 
     def __post_init__(self) -> None:
-        _one_of("role", self.role, ["learning_rate", "weight_decay", "multiplier"])
-        checked(self.role, Finite if self.role == "multiplier" else NonNegative, self.value)
+        _one_of("role", self.role, ["learning_rate", "weight_decay", "multiplier", "bound"])
+        if self.role != "bound":
+            checked(self.role, Finite if self.role == "multiplier" else NonNegative, self.value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +155,9 @@ class Keyword:
         name: The keyword.
         default: What stands in if the caller gives none. Without a default, that is an error.
         per_leaf: Says that it is a tree like the parameters, or `None`. The rule gets its own leaf.
+            Like the gradient, it is averaged by `accumulate`.
+        only_if: For one that only some calls bring: the name of a boolean keyword that says so.
+            Where that is false, `accumulate` and the guards ignore this one.
 
     Examples:
         >>> tx = gradtx.leafwise(lambda g, loss: g / loss, loss=gradtx.Keyword("value"))
@@ -160,6 +168,12 @@ class Keyword:
     name: str
     default: object = ...
     per_leaf: bool = False
+    only_if: str | None = None
+
+    @property
+    def is_of_batch(self) -> bool:
+        """Whether it comes from the batch, as the gradient does, and is no setting."""
+        return self.per_leaf or self.name in ("value", "value_fn")
 
 
 @dataclasses.dataclass(frozen=True)

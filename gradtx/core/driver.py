@@ -1,5 +1,6 @@
 """Runs a composition on the user's trees."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -8,9 +9,11 @@ from jax import Array
 
 from gradtx import trees
 from gradtx.core.context import Context, next_step
+from gradtx.core.ending import plan_endings
 from gradtx.core.execution import execute
 from gradtx.core.gate import Gate
 from gradtx.core.initial import initial_state
+from gradtx.core.loss_scaling import LossScaling
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.numerics import placement
@@ -111,16 +114,28 @@ def advance(
     gate = gate.only_where({path: has_begun[start] for path, start in starts.items()})
     weights = Weights(tree.leaves if has_params else None, store)
     ctx = Context(scope, store, weights, keywords, gate, salt)
-    gradients = {
-        path: gate.zeroed(leaf, _as_gradient(given[path], leaf))
-        for path, leaf in scope.leaves.items()
-        if trees.has_gradient(given.get(path))
-    }
-    for each in scope.walk():
-        each.stage.verify(store.state, each)
-        gradients |= each.stage.receive(gradients, ctx.at(each))
-    deltas, gate = execute(gradients, ctx.at(scope.replace(keeps_params=False)))
+    gradients = _received({p: x for p, x in given.items() if trees.has_gradient(x)}, ctx)
+    scope_of_packs = scope.replace(keeps_params=False)
+    endings = functools.partial(plan_endings, scope_of_packs)
+    deltas, gate = execute(gradients, ctx.at(scope_of_packs), endings)
     return {p: zero_unless(gate.trains.get(p), x) for p, x in deltas.items()}, ctx.at(scope, gate)
+
+
+def _received(given: Leaves, ctx: Context) -> Leaves:
+    """The true gradients, after the stages that replace them. All other stages see only these."""
+    leaves, scopes = ctx.scope.leaves, list(ctx.scope.walk())
+
+    def prepared(gradients: Leaves) -> Leaves:
+        own = ((path, leaf) for path, leaf in leaves.items() if path in gradients)
+        return {p: ctx.gate.zeroed(leaf, _as_gradient(gradients[p], leaf)) for p, leaf in own}
+
+    for each in scopes:
+        each.stage.verify(ctx.state.state, each)
+    gradients = LossScaling(ctx.scope, ctx.state.state).unscaled(prepared(given))
+    # A loss scale comes last, since it has to see an overflow in any gradient.
+    for each in sorted(scopes, key=lambda each: bool(each.stage.loss_scale)):
+        gradients |= prepared(each.stage.receive(gradients, ctx.at(each)))
+    return gradients
 
 
 def update(
@@ -143,6 +158,18 @@ def update(
 
     shown = grads if updates.keys() <= given.keys() else tree.value
     return trees.unflatten(shown, map(final, trees.flatten(shown))), store.finish()
+
+
+def projected(stage: Stage, state: State, params: PyTree, steps: Leaves) -> Leaves:
+    """`steps`, as the composition's bounds would shorten them."""
+    store, tree = Store(state), Tree(params)
+    root = root_scope(stage, tree, store)
+    ctx = Context(root, store, Weights(tree.leaves, store), {}, Gate())
+    for scope in (each for each in root.walk() if Trait.BOUNDS in each.stage.own_traits):
+        steps = (
+            steps | execute({p: x for p, x in steps.items() if p in scope.leaves}, ctx.at(scope))[0]
+        )
+    return steps
 
 
 def _params_from(stage: Stage, grads: PyTree, given: Leaves, state: State) -> Tree:

@@ -5,7 +5,7 @@ state into and out of a branch.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +39,13 @@ class WholeTreeStage(Stage):
         raise NotImplementedError
 
 
-def execute(updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
-    """The result of the context's stage, and the gate that it leaves."""
+def execute(
+    updates: Leaves, ctx: Context, then: Callable[[Plan, Register], Register] = lambda _, x: x
+) -> tuple[Leaves, Gate]:
+    """The result of the context's stage, and the gate that it leaves. `then` plans more work."""
     plan, gate = Plan(), ctx.gate
     values = {plan.fresh(): updates}
-    result = one_tree(ctx.scope.plan(plan, 0), "The end of a transformation")
+    result = then(plan, one_tree(ctx.scope.plan(plan, 0), "The end of a transformation"))
     stretch: list[Operation] = []
 
     def flush(later: Sequence[Operation]) -> None:
@@ -90,6 +92,20 @@ def execute_child(
         return _in_branch(when, updates, ctx.at(scope))
     result, gate = execute(updates, ctx.at(scope, ctx.gate.only_if(when)))
     return {name: zero_unless(when, x) for name, x in result.items()}, gate
+
+
+def execute_on_packs(updates: Leaves, ctx: Context, inside: Scope) -> tuple[Leaves, Gate]:
+    """`execute` for a scope in which some of the context's leaves are joined in packs."""
+    inputs, absent = {}, dict[str, jax.Array]()
+    for name, leaf in inside.leaves.items():
+        if name in updates:
+            inputs[name] = updates[name]
+        elif leaf.packing and not updates.keys().isdisjoint(leaf.members):
+            inputs[name] = leaf.gather(updates)
+            absent |= {path: jnp.array(False) for path in leaf.members if path not in updates}
+    result, gate = execute(inputs, ctx.at(inside, ctx.gate.only_where(absent)))
+    outer, leaves = ctx.scope.leaves, inside.leaves
+    return {**({n: x} if n in outer else leaves[n].scatter(x)) for n, x in result.items()}, gate
 
 
 def _in_branch(when: jax.Array, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:

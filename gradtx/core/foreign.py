@@ -1,6 +1,8 @@
 """Any other `(init, update)` pair, such as Optax's, as a stage."""
 
+import functools
 import re
+from collections.abc import Set
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from gradtx.core.gate import Gate
 from gradtx.core.stage import ALL_KEYWORDS, Scope, Trait
 from gradtx.numerics import placement
 from gradtx.storage import keys
-from gradtx.storage.foreign import copied, owners_in
+from gradtx.storage.foreign import combines_elements, copied, counted_together, owners_in
 from gradtx.storage.leaves import hold, zero_unless
 from gradtx.storage.store import State
 from gradtx.trees import Leaves, PyTree
@@ -52,18 +54,23 @@ class Foreign(WholeTreeStage):
     def extra_state(self, scope: Scope, params: Leaves) -> State:
         wide = {path: placement.widen(placement.on_device(params[path])) for path in scope.leaves}
         inner, key = copied(self.tx.init(scope.tree.mirror(wide))), scope.key(self.name)
-        owners = owners_in(inner, scope.leaves)
-        late = {path for path in owners.values() if scope.leaves[path].start}
-        if late and any(x.dtype == jnp.int32 for x in map(jax.typeof, jax.tree.leaves(inner))):
-            raise ValueError(
-                f"{self} keeps one count for all parameters, so it cannot start afresh for "
-                f"{trees.listed(late)} when they are unfrozen. Use gradtx's own pieces there."
-            )
+        late = {path for path, leaf in scope.leaves.items() if leaf.start}
+        self._refuse_shared_count(inner, scope, late, "are unfrozen late")
         return {key: inner} | keys.marks(key, "private")
+
+    def _refuse_shared_count(self, state: PyTree, scope: Scope, paths: Set[str], why: str) -> None:
+        if paths and (paths := paths & counted_together(state, scope.leaves)):
+            raise ValueError(
+                f"{self} keeps one count for all parameters, so its bias correction would be wrong "
+                f"for {trees.listed(paths)}, which {why}. Use gradtx's own pieces there. Or, for "
+                "a parameter that never trains, use gradtx.freeze."
+            )
 
     def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
         scope, key = ctx.scope, ctx.scope.key(self.name)
         old, absent = ctx.state.load(key), scope.leaves.keys() - updates.keys()
+        self._refuse_shared_count(old, scope, absent, "have no gradient")
+        self._refuse_shared_count(old, scope, ctx.gate.trains.keys(), "may skip steps")
         trains: dict[str, Array] = {p: x for p, x in ctx.gate.trains.items() if p in updates}
         owners = owners_in(old, scope.leaves) if trains or absent else {}
         trains |= dict.fromkeys(absent & set(owners.values()), jnp.array(False))
@@ -71,7 +78,12 @@ class Foreign(WholeTreeStage):
         shown = {p: zero_unless(trains.get(p), placement.widen(inputs[p])) for p in sorted(inputs)}
         params = None if ctx.weights.params is None else scope.tree.mirror(ctx.params(shown))
         keywords = {n: x for n, x in ctx.keywords.items() if self.keywords & {n, ALL_KEYWORDS}}
-        result, new = self.tx.update(scope.tree.mirror(shown), old, params, **keywords)
+        update = functools.partial(self.tx.update, **keywords)
+        if any(leaf.shards or leaf.undeclared for leaf in scope.leaves.values()) and (
+            combines_elements(jax.make_jaxpr(update)(scope.tree.mirror(shown), old, params).jaxpr)
+        ):
+            scope.refuse_shards()
+        result, new = update(scope.tree.mirror(shown), old, params)
         if trains:
             now, before = trees.present(new), trees.present(old)
             held = {

@@ -15,16 +15,23 @@ from gradtx.storage.codecs import Slot
 from gradtx.storage.store import State, new_buffer
 from gradtx.trees import Leaves, PyTree
 
+_FEW_VECTORS = 24  # up to this many have an entry for every parameter
+
 
 def initial_state(scope: Scope, params: Leaves) -> State:
     """The entries of all stages under `scope`."""
     state: State = {}
-    for each in scope.walk():
+    scopes = list(scope.walk())
+    is_crowded = sum(not x.shared for s in scopes for x in s.stage.scalars.values()) > _FEW_VECTORS
+    for each in scopes:
         stage = each.stage
         each.facts()  # an unclear shape is an error now, and not at the first step
         for name, scalar in stage.scalars.items():
             key = each.scalar_key(name)
-            state |= {key: _scalar(scalar, each)} | keys.marks(key, scalar.purpose)
+            if is_crowded and not scalar.shared and not each.tree.is_placeholder:
+                state[keys.paths(key)] = {**dict.fromkeys(x.members) for x in each.leaves.values()}
+            state[key] = vectors.as_stored(_scalar(scalar, each, params), key, state, each.tree)
+            state |= keys.marks(key, scalar.purpose)
         for name, buffer in stage.buffers.items():
             slots = {leaf: _slot(buffer, leaf, each, params) for leaf in each.leaves}
             state |= new_buffer(each.key(name), slots, each.tree, each.mirrors(name))
@@ -33,7 +40,10 @@ def initial_state(scope: Scope, params: Leaves) -> State:
     return state
 
 
-def _scalar(scalar: Scalar, scope: Scope) -> PyTree:
+def _scalar(scalar: Scalar, scope: Scope, params: Leaves) -> PyTree:
+    if scalar.from_params:
+        own = {name: leaf.gather(params) for name, leaf in scope.leaves.items()}
+        return jnp.asarray(scalar.initial(own), scope.dtype)
     shape = () if scalar.shared else vectors.shape_for(scope.tree)
 
     def make(initial: object) -> jax.Array:

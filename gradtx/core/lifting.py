@@ -43,7 +43,7 @@ def run_stretch(
     seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
     takes_sums = any(task.rule.measures_leaves for task in at_work)
     order = Order(ctx.scope.tree.leaves.values(), ctx.state.state, takes_sums)
-    order.done((), list(ctx.state.scalars.values()))  # which are written first
+    order.done(None, (), list(ctx.state.scalars.values()))  # which are written first
     for name in present:
         leaf = next((t.scope.leaves[name] for t in at_work if name in t.scope.leaves), None)
         kind = (*(name in x.scope.leaves for x in operations), *(t.kind(name) for t in at_work))
@@ -60,14 +60,15 @@ def run_stretch(
             positions = np.array([ctx.scope.tree.positions[p] for p in leaf.members], np.uint32)
             positions = positions if leaf.packing else positions[0]
         if any(slot.is_coded for each in operands.values() for slot in each.slots):
-            seed = seeds()[name]
+            seed = seeds()[name].for_shard(leaf.shards + leaf.undeclared if leaf else ())
         shape = leaf.shape if leaf else ()
         arrays = order.wait(shape, inputs, params.get(name), operands)
         outputs, written = compiled[kind](*arrays, positions, seed, step)
-        order.done(shape, written)
+        order.done(name, shape, written)
         for register, x in outputs.items():
             found[register][name] = x
-        for at, slots in written.items():
+    for name in present:
+        for at, slots in order.written[name].items():
             tasks[at].written[name] = slots
     for task in at_work:
         task.finish()

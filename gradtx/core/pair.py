@@ -13,6 +13,7 @@ from gradtx import trees
 from gradtx.arguments.calls import Call, Function
 from gradtx.arguments.glossary import documented
 from gradtx.core import driver
+from gradtx.core.eager import EagerStep
 from gradtx.core.foreign import Foreign
 from gradtx.core.stage import ALL_KEYWORDS, Stage
 from gradtx.storage.keys import STEP
@@ -21,6 +22,11 @@ from gradtx.trees import PyTree
 
 with jax.ensure_compile_time_eval():
     _EAGER = get_opaque_trace_state()
+
+
+def is_eager() -> bool:
+    """Whether this is outside `jit`, `vmap` and every other trace."""
+    return bool(get_opaque_trace_state() == _EAGER)
 
 
 class GradientTransformation(NamedTuple):
@@ -88,27 +94,26 @@ class Update(Half):
             return self(updates, fresh, params, **keywords)[0], state
         if ALL_KEYWORDS not in self.stage.keywords:
             keywords = {name: x for name, x in keywords.items() if name in self.stage.keywords}
-        arguments = trees.arrays_only(updates), dict(state), trees.arrays_only(params), keywords
+        arguments = (
+            trees.arrays_only(updates),
+            trees.read(dict(state)),
+            trees.arrays_only(params),
+            keywords,
+        )
         # Under a trace the user's functions may read tracers, so nothing compiled is used again.
-        if get_opaque_trace_state() == _EAGER and all(
-            map(trees.is_array, jax.tree.leaves(keywords))
-        ):
+        if is_eager() and all(map(trees.is_array, jax.tree.leaves(keywords))):
             return self._compiled(*arguments)  # type: ignore[no-any-return]
         return driver.update(self.stage, *arguments)
 
     @functools.cached_property
     def _compiled(self) -> Function:
-        return _shared_step(self.call) if self.call.is_value else _step(self.stage)
+        return EagerStep(self.call, functools.partial(driver.update, self.stage), _call_of)
 
 
-def _step(stage: Stage) -> Function:
-    return jax.jit(functools.partial(driver.update, stage))
-
-
-@functools.lru_cache(maxsize=8)
-def _shared_step(call: Call) -> Function:
-    """For a loop that builds an equal transformation at every step, from plain numbers alone."""
-    return _step(stage_of(call.run()))
+def _call_of(tx: object) -> Call | None:
+    if not isinstance(tx, GradientTransformation) or type(tx.update) is not Update:
+        return None
+    return tx.update.call if isinstance(tx.init, Init) and tx.init.call == tx.update.call else None
 
 
 def stage_of(tx: Any) -> Stage:

@@ -1,9 +1,10 @@
-"""The public way to write a piece: `leafwise` and `join`."""
+"""The public way to write a piece: `leafwise`, `join` and `at_the_end`."""
 
 from collections.abc import Mapping
 
 from gradtx.arguments.calls import Function
-from gradtx.core.pair import piece
+from gradtx.core.ending import AtTheEnd, Effect
+from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Stage
 
@@ -76,3 +77,26 @@ def join(
     stage = Rule(rule, buffers, arguments, scalars, prepare, makes_step, into, **options)
     stage.refuse_unread()
     return stage
+
+
+@piece
+def at_the_end(tx: GradientTransformation, effect: Effect) -> Stage:
+    """Runs a transformation on the step that is really taken, after all other stages.
+
+    A piece that keeps a copy of the parameters needs that, since later stages may scale the step
+    or skip it. In its own place in the chain, it passes its input through.
+
+    Args:
+        effect: What `tx` does to the step. One that only "watches" runs after all the others.
+            "adjusts" may change it. "redirects" adds it to other weights than the parameters, so
+            a projection cannot be used with it.
+
+    Examples:
+        >>> record = gradtx.leafwise(lambda u, _: (u, u), {"last_step": 0.0}, makes_step=False)
+        >>> tx = gradtx.chain(gradtx.extend.at_the_end(record, "watches"), gradtx.sgd(0.5))
+        >>> float(tx.update(3.0, tx.init(0.0))[1]["last_step"])
+        -1.5
+    """
+    if effect not in ("redirects", "adjusts", "watches"):
+        raise ValueError(f"effect must be 'redirects', 'adjusts' or 'watches', not {effect!r}.")
+    return AtTheEnd(stage_of(tx), effect)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.arguments.calls import Function, name_of, signature
 from gradtx.arguments.checks import is_concrete
+from gradtx.core.bounds import Box
 from gradtx.core.declarations import (
     Hyperparameter,
     Keyword,
@@ -23,7 +24,7 @@ from gradtx.core.stage import Scope, Stage, Trait
 from gradtx.numerics.norms import bounded
 from gradtx.trees import listed
 
-_HANDED = (Statistic, Keyword, RandomKey, LayerIndex, Recomputed, PerLeaf)
+_HANDED = (Statistic, Keyword, RandomKey, LayerIndex, Recomputed, PerLeaf, Box)
 
 
 def asked_for(function: Function, skip: int) -> frozenset[str]:
@@ -70,7 +71,7 @@ class Rule(Stage):
             makes_step = True if makes_step is None else makes_step
 
         self.makes_step = makes_step
-        keywords = [each.name for each in self.declared(Keyword).values()]
+        keywords = self.declared(Keyword).values()
         traits = self._traits(buffers) | (Trait.COSTLY if costly else Trait.NONE)
         super().__init__(buffers=buffers, scalars=scalars, keywords=keywords, traits=traits)
         sharing = {self.scalars[name].shared for name in self.prepared}
@@ -105,6 +106,7 @@ class Rule(Stage):
 
     def _traits(self, buffers: Mapping[str, object]) -> Trait:
         traits = Trait.DECAYS if self.with_role("weight_decay") else Trait.NONE
+        traits |= Trait.BOUNDS if self.with_role("bound") or self.declared(Box) else Trait.NONE
         factors = [self.hyperparameters[name] for name in self.with_role("multiplier")]
         if self.makes_step or any(is_concrete(factor) and factor < 0 for factor in factors):
             traits |= Trait.STEPS

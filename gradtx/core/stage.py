@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jax.typing import DTypeLike
 
 from gradtx.arguments.calls import Call
-from gradtx.core.declarations import Buffer, PerLeaf, Scalar
+from gradtx.core.declarations import Buffer, Keyword, PerLeaf, Scalar
 from gradtx.core.plan import Plan, Value
 from gradtx.selectors import Tree
 from gradtx.storage import keys
@@ -37,6 +37,10 @@ class Trait(enum.Flag):
     SHAPED = enum.auto()  # treats a leaf as a whole, not element by element
     WHITENS = enum.auto()  # raises a matrix's small singular values, and any noise with them
     OPAQUE = enum.auto()  # needs the user's own tree, and keeps state that gradtx cannot see into
+    POOLS = enum.auto()  # makes one step of several calls
+    SEARCHES = enum.auto()  # looks for a step along the loss, whose gradient its input must be
+    BOUNDS = enum.auto()  # shortens a step so that the parameters stay in a set
+    REDIRECTS = enum.auto()  # adds the step to other weights than the parameters
 
 
 class Stage:
@@ -45,13 +49,14 @@ class Stage:
     call: Call  # what built it
     shown: Call  # what it prints as
     per_leaf: Mapping[str, PerLeaf] = {}  # what it has to be told about each leaf, by name
+    loss_scale: str | None = None  # the name of its scalar by which the caller multiplies the loss
 
     def __init__(
         self,
         *children: Stage,
         buffers: Mapping[str, object] | None = None,
         scalars: Mapping[str, object] | None = None,
-        keywords: Iterable[str] = (),
+        keywords: Iterable[str | Keyword] = (),
         traits: Trait = Trait.NONE,
         folders: Sequence[object] = (),
         entries: Iterable[str] = (),
@@ -64,9 +69,11 @@ class Stage:
         if any(each.holds in ("squares", None) for each in self.buffers.values()):
             traits |= Trait.SQUARES
         self.own_traits = self.traits = traits
-        self.keywords: frozenset[str] = frozenset(keywords).union(
-            *(child.keywords for child in children)
-        )
+        own_inputs = (x if isinstance(x, Keyword) else Keyword(x) for x in keywords)
+        self.inputs: dict[str, Keyword] = {**child.inputs for child in children}
+        self.inputs |= {each.name: each for each in own_inputs}  # all that is read under here
+        conditions = (each.only_if for each in self.inputs.values() if each.only_if)
+        self.keywords = frozenset([*self.inputs, *conditions])
         self.names: dict[str, Buffer | None] = {}  # all entries under here; None for no buffer
         self._renames: list[dict[str, str]] = []
         for index, child in enumerate(children):
@@ -164,6 +171,9 @@ class Scope:
         own = self.stage.keys_of(index, self.state_keys)
         child = self.replace(stage=self.stage.children[index], state_keys=own, above=self)
         return self.stage.enter(index, self, child)
+
+    def root(self) -> Scope:
+        return self.above.root() if self.above else self
 
     def walk(self) -> Iterator[Scope]:
         """This scope and all under it, in the order in which the stages run."""

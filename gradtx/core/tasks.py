@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gradtx import trees
+from gradtx.core.bounds import Box
 from gradtx.core.context import Context, next_step
 from gradtx.core.declarations import Keyword, RandomKey, Statistic
 from gradtx.core.plan import Operation, Register
@@ -44,10 +45,11 @@ class Task:
         self.operation, self.ctx, self.scope = operation, ctx, ctx.scope
         assert isinstance(ctx.scope.stage, Rule)
         self.rule, self.facts = ctx.scope.stage, self.scope.facts()
-        self.own: dict[str, Leaves] = {}
+        self.own: dict[str, dict[str, PyTree]] = {}
         self.by_position: Keywords = {}
         self.offered = {name: self._value(name) for name in self.rule.hyperparameters}
         self.offered |= self._keywords() | self._statistics(values)
+        self.own |= {name: self._bounds(box) for name, box in self.rule.declared(Box).items()}
         self.stored = {name: self._slots(name) for name in self.rule.buffers}
         self.buffers = {self.scope.key(n): x.holds for n, x in self.rule.buffers.items()}
         self.written: dict[str, list[Slot]] = {}
@@ -73,6 +75,12 @@ class Task:
             trees.match(self.scope.tree.leaves, arrays, each.name)
             self.own[name] = {n: leaf.gather(arrays) for n, leaf in self.scope.leaves.items()}
         return found
+
+    def _bounds(self, box: Box) -> dict[str, tuple[jax.Array, jax.Array]]:
+        leaves = self.scope.leaves
+        paths = [*leaf.members for leaf in leaves.values()]
+        lower, upper = box.sides(self.scope.tree, paths, self.ctx.value)
+        return {name: (leaf.gather(lower), leaf.gather(upper)) for name, leaf in leaves.items()}
 
     def _statistics(self, values: Mapping[Register, Leaves]) -> Keywords:
         found = {}

@@ -6,17 +6,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from gradtx.arguments.calls import signature
 from gradtx.core.context import Context
 from gradtx.core.declarations import PerLeaf, Scalar
 from gradtx.core.execution import WholeTreeStage, execute_child
 from gradtx.core.gate import Gate
+from gradtx.core.loss_scaling import LossScaling
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.plan import Plan, Value
 from gradtx.core.stage import Scope, Trait
+from gradtx.numerics import placement, rounding
 from gradtx.storage.leaves import Condition
 from gradtx.trees import Leaves, PyTree, listed
+
+_DITHER_SEED = 0x5EED  # apart from the seeds with which the steps are rounded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Runner(Context):
 
     Trees are flat dicts from a path to an array, and have only the leaves that got a gradient. The
     methods are `run`, `buffer`, `load`, `store`, `value`, `keyword`, `measure`, `params`,
-    `param_dtype` and `tree`. The attributes are `step`, `dtype`, `keywords` and `axes`. gradtx
-    makes the runner; `Wrapper` has an example.
+    `param_dtype`, `tree` and `value_and_grad`. The attributes are `step`, `dtype`, `keywords` and
+    `axes`. gradtx makes the runner; `Wrapper` has an example.
     """
 
     _returned: list[Gate] = dataclasses.field(default_factory=list)  # by each `run` so far
@@ -64,6 +70,27 @@ class Runner(Context):
         names = listed(key for key, buffer in scope.stage.names.items() if buffer)
         raise ValueError(f"{scope.stage} has no buffer {name!r}. It has: {names or 'none'}.")
 
+    def value_and_grad(self, point: Leaves, *, dither: bool = False) -> tuple[jax.Array, Leaves]:
+        """The loss of `value_fn=` at other values of the parameters, and the direction uphill.
+
+        A loss scale is applied, and divided out again. The loss gets each parameter in its own
+        dtype. With `dither`, that is rounded stochastically, so that a small shift is not lost.
+        """
+        function = self.keyword("value_fn")
+        wanted = list(signature(function).parameters)[1:]
+        keywords = {name: x for name, x in self.keywords.items() if name in wanted}
+        scaling = LossScaling(self.scope.root(), self.state.state)
+
+        def scaled(point: Leaves) -> tuple[jax.Array, jax.Array]:
+            value = jnp.asarray(function(self.tree(point), **keywords), self.dtype)
+            return value * scaling.scale, value
+
+        if dither:
+            seeds = rounding.leaf_seeds(self.step, _DITHER_SEED, point)
+            point = {p: _dithered(x, self.param_dtype(p), seeds[p]) for p, x in point.items()}
+        gradients, value = jax.grad(scaled, has_aux=True)(point)
+        return value, scaling.unscaled(scaling.expected(jax.tree.map(jnp.conj, gradients)))
+
     @property
     def axes(self) -> Mapping[str, Any]:
         """Each leaf's matrix axes, if the wrapper was given `axes=`."""
@@ -73,6 +100,17 @@ class Runner(Context):
         """The dtype in which the caller holds a parameter."""
         param = self.scope.tree.leaves[self.scope.leaves[name].members[0]]
         return jax.typeof(param).dtype  # type: ignore[no-any-return]
+
+
+def _runner(ctx: Context) -> Runner:
+    return Runner(ctx.scope, ctx.state, ctx.weights, ctx.keywords, ctx.gate, ctx.salt)
+
+
+def _dithered(x: jax.Array, dtype: DTypeLike, seed: rounding.Seed) -> jax.Array:
+    if jnp.dtype(dtype).itemsize >= 4:
+        return x
+    own = seed.for_shard(placement.varying_axes(x)).value()
+    return rounding.stochastic(x, dtype, rounding.random_bits(x.shape, own))
 
 
 class Wrapper(WholeTreeStage):
@@ -94,6 +132,8 @@ class Wrapper(WholeTreeStage):
         whitens: Says that it amplifies the noise in a matrix, as orthogonalizing does. Under
             `compress`, a momentum before it then gets a finer code.
         branches: Says that it returns a dict with a tree for each of these names, as `fork` does.
+        searches: Says that it searches along `value_fn=`, so that its input must be the gradient
+            itself. A chain then refuses a stage that changes the gradient, or cuts the step short.
 
     Examples:
         >>> class Patient(gradtx.Wrapper):
@@ -120,6 +160,7 @@ class Wrapper(WholeTreeStage):
         axes: PerLeaf | None = None,
         whitens: bool = False,
         branches: Iterable[str] | None = None,
+        searches: bool = False,
     ) -> None:
         shared = {
             name: copy.replace(x, shared=True) if isinstance(x, Scalar) else Scalar(x, shared=True)
@@ -131,6 +172,7 @@ class Wrapper(WholeTreeStage):
             Trait.OPAQUE: needs_tree,
             Trait.SHAPED: axes is not None,
             Trait.WHITENS: whitens,
+            Trait.SEARCHES: searches,
         }
         traits = Trait(sum(trait.value for trait, holds in said.items() if holds))
         super().__init__(*map(stage_of, children), scalars=shared, keywords=keywords, traits=traits)
@@ -144,11 +186,23 @@ class Wrapper(WholeTreeStage):
         return super().plan(plan, value, scope)
 
     def execute(self, updates: PyTree, ctx: Context) -> tuple[PyTree, Gate]:
-        runner = Runner(ctx.scope, ctx.state, ctx.weights, ctx.keywords, ctx.gate, ctx.salt)
+        runner = _runner(ctx)
         result, gate = self.update(updates, runner), ctx.gate
         for each in runner._returned:
             gate = gate.only_if(each.is_open).only_where(each.trains)
         return result, gate
+
+    def receive(self, gradients: Leaves, ctx: Context) -> Leaves:
+        own = {path: x for path, x in gradients.items() if path in ctx.scope.leaves}
+        return self.new_gradients(own, _runner(ctx))
+
+    def new_gradients(self, gradients: Leaves, runner: Runner) -> Leaves:
+        """Gradients to take the place of the caller's, as SAM finds them. By default none.
+
+        This runs before any stage does, so every clip, guard and weight decay applies to the
+        result, wherever it stands. It cannot run the wrapper's children.
+        """
+        return {}
 
     def update(self, updates: PyTree, runner: Runner) -> PyTree:
         """The result for `updates`, a dict from paths to arrays.

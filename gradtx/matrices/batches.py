@@ -103,14 +103,17 @@ def polar(
 
     def run(arrays: Leaves) -> Leaves:
         taken = {path: _take(x, axes[path], fraction) for path, x in arrays.items()}
-        result, earlier = {}, None
-        for paths in _batches({path: stack for path, (stack, _) in taken.items()}):
+        batches = list(_batches({path: stack for path, (stack, _) in taken.items()}))
+        done, earlier = list[Array](), None
+        for paths in batches:
             stack = jnp.concatenate([taken[path][0] for path in paths])
             takes_turns = stack.size >= ELEMENTS_PER_BATCH and not placement.by_layer.value
             if takes_turns and earlier is not None:  # or all would need their memory at once
-                stack = xla.after(earlier, stack)
-            stack = _spread(iterate, stack)
-            earlier = stack if takes_turns else earlier
+                done[earlier], stack = xla.after(done[earlier], stack)
+            earlier = len(done) if takes_turns else earlier
+            done.append(_spread(iterate, stack))
+        result = {}
+        for paths, stack in zip(batches, done, strict=True):
             pieces = lax.split(stack, [len(taken[path][0]) for path in paths])
             for path, factors in zip(paths, pieces, strict=True):
                 result[path] = _put(factors, taken[path][1], arrays[path], axes[path])

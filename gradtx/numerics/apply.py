@@ -13,6 +13,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """Takes the step: returns `params + updates`, in the parameters' dtypes.
 
     Leaves that hold no real or complex numbers, or whose update is `None`, come back as they are.
+    A mutable `jax.Ref` is updated in place.
 
     Args:
         updates: The first result of `tx.update`.
@@ -24,8 +25,14 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """
     leaves, structure = jax.tree.flatten(params, is_leaf=trees.is_none)
     sums = _sums(trees.arrays_only(params), trees.arrays_only(updates))
-    merged = [old if new is None else new for old, new in zip(leaves, sums, strict=True)]
-    return jax.tree.unflatten(structure, merged)
+    return jax.tree.unflatten(structure, map(_replaced, leaves, sums, strict=True))
+
+
+def _replaced(old: object, new: jax.Array | None) -> object:
+    if new is not None and isinstance(old, jax.Ref):
+        old[...] = new
+        return old
+    return old if new is None else new
 
 
 @jax.jit

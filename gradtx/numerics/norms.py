@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gradtx import trees
 from gradtx.numerics import placement, xla
-from gradtx.trees import PyTree
+from gradtx.trees import PyTree, size_of
 
 _SMALL_LEAF = 4096
 _LEAVES_PER_BATCH = 32
@@ -93,10 +93,12 @@ def _in_one_loop(terms: Sums, axes: tuple[int, ...]) -> Sums:
 @functools.partial(jax.jit, static_argnums=1)
 def _three_sums(x: jax.Array, axes: tuple[int, ...]) -> Sums:
     terms = _three_squares(x)
-    if placement.may_be_split(x) or any(x.shape[axis] > _LONGEST_RUN for axis in axes[-1:]):
+    if placement.may_be_split(x) or any(
+        size_of([x.shape[axis]]) > _LONGEST_RUN for axis in axes[-1:]
+    ):
         return tuple(jnp.sum(term, axes) for term in terms)
     while axes:
-        run = axes if terms[0].size <= _LONGEST_RUN else axes[-1:]
+        run = axes if size_of(terms[0].shape) <= _LONGEST_RUN else axes[-1:]
         terms, axes = _in_one_loop(terms, run), axes[: -len(run)]
     return terms
 
@@ -122,8 +124,8 @@ def _norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     if len(axes) == x.ndim and placement.may_be_split(x):
         return _careful([x])
     sums = functools.partial(_three_sums, axes=axes)
-    is_large = len(axes) == x.ndim and x.size > _LONGEST_RUN
-    if is_large and (rows := next((n for n in _BAND_HEIGHTS if len(x) % n == 0), None)):
+    is_large = len(axes) == x.ndim and size_of(x.shape) > _LONGEST_RUN
+    if is_large and (rows := next((n for n in _BAND_HEIGHTS if x.shape[0] % n == 0), None)):
         by_bands = functools.partial(_three_sums_by_bands, rows=rows)
         return _best_root(lax.platform_dependent(x, cpu=by_bands, default=sums))
     return _best_root(sums(x))
@@ -166,7 +168,7 @@ def norm_in_a_loop(updates: PyTree) -> jax.Array:
 
 
 def _is_small(leaves: list[jax.Array]) -> bool:
-    return sum(x.size for x in leaves) <= _LONGEST_RUN
+    return sum(size_of(x.shape) for x in leaves) <= _LONGEST_RUN
 
 
 @jax.jit
@@ -212,7 +214,7 @@ def _compiled_global_norm(leaves: list[jax.Array]) -> jax.Array:
     batches: dict[DTypeLike, list[jax.Array]] = {}
     parts = []
     for x in leaves:
-        if x.size <= _SMALL_LEAF and not placement.may_be_split(x):
+        if size_of(x.shape) <= _SMALL_LEAF and not placement.may_be_split(x):
             batches.setdefault(x.dtype, []).append(x)
         else:
             parts.append(x)

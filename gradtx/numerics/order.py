@@ -1,13 +1,12 @@
 """Which leaves of an update wait for an earlier one. That changes no result."""
 
-import math
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.numerics import placement, xla
-from gradtx.trees import PyTree
+from gradtx.trees import PyTree, size_of
 
 _HUGE = 2**28  # on an accelerator, leaves of this many elements are updated one after another
 _LARGE = 2**16  # or of this many, under a rule that measures each leaf
@@ -21,41 +20,44 @@ def is_tiny(params: Collection[PyTree], state: PyTree, takes_sums: bool) -> bool
     arrays = [x for x in params if x is not None]
     return (
         len(arrays) <= _FEW_LEAVES
-        and sum(jax.typeof(x).size for x in arrays) <= _TINY_TREE
+        and sum(size_of(jax.typeof(x).shape) for x in arrays) <= _TINY_TREE
         and (takes_sums or len(jax.tree.leaves(state)) > _ONE_THREAD)
     )
 
 
 class Order:
-    """Call `wait` before each leaf's work, and `done` after it."""
+    """Call `wait` before each leaf's work, and `done` after it. `written` has what each wrote."""
 
     def __init__(self, params: Collection[PyTree], state: PyTree, takes_sums: bool) -> None:
         self.is_tiny, self.takes_sums = is_tiny(params, state, takes_sums), takes_sums
         # XLA merges the kernels of equal leaves. A merged kernel that also sums needs new memory
         # for all its results, so smaller leaves take turns then.
         self.large = _LARGE if takes_sums else _HUGE
-        self.earlier: list[jax.Array] = []
+        self.written: dict[str | None, PyTree] = {}
+        self._turns: list[str | None] = []  # the next leaf waits for the last of these
 
     def wait(self, shape: tuple[int, ...], inputs: PyTree, param: PyTree, state: PyTree) -> PyTree:
-        if self.earlier and self.is_tiny and self.takes_sums:
-            inputs, param = xla.in_turn(self.earlier[-1], (inputs, param))
-        elif self.earlier and self.is_tiny:
-            inputs = xla.in_turn(self.earlier[-1], inputs)
-        elif self.earlier and math.prod(shape) >= self.large:
-            state = xla.after(self.earlier, state)
+        for name in self._turns[-1:]:
+            if self.is_tiny and self.takes_sums:
+                inputs, param = xla.in_turn(_numbers(self.written[name])[-1], (inputs, param))
+            elif self.is_tiny:
+                inputs = xla.in_turn(_numbers(self.written[name])[-1], inputs)
+            elif size_of(shape) >= self.large and jax.tree.leaves(self.written[name]):
+                self.written[name], state = xla.after(self.written[name], state)
         return inputs, param, state
 
-    def done(self, shape: tuple[int, ...], written: PyTree) -> None:
-        if placement.by_layer.value:  # `update_in_backward` chooses the order itself
-            return
-        if self.is_tiny:
-            numbers = list(filter(_has_a_first_number, jax.tree.leaves(written)))
-            self.earlier = numbers or self.earlier
-        elif math.prod(shape) >= self.large:
-            self.earlier = jax.tree.leaves(written)
+    def done(self, name: str | None, shape: tuple[int, ...], written: PyTree) -> None:
+        self.written[name] = written
+        is_waited_for = _numbers(written) if self.is_tiny else size_of(shape) >= self.large
+        if is_waited_for and not placement.by_layer.value:  # that chooses the order itself
+            self._turns.append(name)
+
+
+def _numbers(tree: PyTree) -> list[jax.Array]:
+    return list(filter(_has_a_first_number, jax.tree.leaves(tree)))
 
 
 def _has_a_first_number(x: PyTree) -> bool:
     """Whether `xla.in_turn` can wait for `x`. On a mesh, that would take a collective."""
     is_number = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number)
-    return bool(is_number and x.size and jax.typeof(x).sharding.mesh.empty)
+    return bool(is_number and 0 not in x.shape and jax.typeof(x).sharding.mesh.empty)

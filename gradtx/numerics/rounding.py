@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from gradtx.numerics import xla
 
 _STRIDE = 0x9E3779B1  # from one element's hash input to the next: 2**32 over the golden ratio
+_THREEFRY = "threefry2x32"
 
 
 def name_hash(name: str) -> np.uint32:
@@ -35,6 +36,13 @@ class Seed(NamedTuple):
     def value(self) -> Array:
         return xla.entry(self.seeds, self.position)  # type: ignore[no-any-return]
 
+    def for_shard(self, axes: Iterable[str]) -> Seed:
+        """Another for each device along the `shard_map` axes, since all number elements from 0."""
+        seeds = self.seeds
+        for axis in axes:
+            seeds = mix(seeds + lax.axis_index(axis).astype(jnp.uint32) * np.uint32(_STRIDE))
+        return self._replace(seeds=seeds)
+
 
 def leaf_seeds(step: Array, seed: Array | int, names: Collection[str]) -> dict[str, Seed]:
     """The seed of each leaf at this step."""
@@ -46,9 +54,11 @@ def leaf_seeds(step: Array, seed: Array | int, names: Collection[str]) -> dict[s
 def leaf_keys(seed: ArrayLike, counts: Array, names: Collection[str]) -> Array:
     """A PRNG key for each leaf, from its name and from the steps that it has taken."""
     if jnp.issubdtype(jax.typeof(seed).dtype, jnp.signedinteger):
-        seed = jax.random.key(seed)
+        seed = jax.random.key(seed, impl=_THREEFRY)
     elif not jnp.issubdtype(jax.typeof(seed).dtype, jax.dtypes.prng_key):
         seed = jax.random.wrap_key_data(jnp.asarray(seed))
+    if jax.random.key_impl(seed) != _THREEFRY:  # under `vmap`, others draw from the first key alone
+        seed = jax.random.wrap_key_data(jax.random.bits(seed, (2,), jnp.uint32), impl=_THREEFRY)
 
     def key(count: Array, name: ArrayLike) -> Array:
         return jax.random.fold_in(jax.random.fold_in(seed, count), name)
@@ -67,7 +77,7 @@ def random_bits(shape: tuple[int, ...], seed: ArrayLike, stream: np.uint32 | int
     # This equals along[0], but depends on every axis, so a GPU spends no kernel on it alone.
     index = functools.reduce(jnp.subtract, along[1:], sum(along, jnp.uint32(0)))
     for size, each in zip(shape[1:], along[1:], strict=True):
-        index = index * np.uint32(size) + each
+        index = index * jnp.asarray(size, jnp.uint32) + each
     return mix(index * np.uint32(_STRIDE) + seed) * (stream | np.uint32(1))
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from gradtx.numerics import placement
-from gradtx.trees import PyTree
+from gradtx.trees import PyTree, size_of
 
 _FILLS_A_GPU = 2**21
 
@@ -57,6 +57,18 @@ def split(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
         return [lax.dynamic_slice(flat, [start], [size]) for start, size in pairs]
 
     return lax.platform_dependent(flat, cpu=by_offsets, default=lambda x: list(lax.split(x, sizes)))  # type: ignore[no-any-return]
+
+
+def repeated(vector: jax.Array, counts: list[int]) -> jax.Array:
+    """`jnp.repeat`. A CPU looks each element up, which an accelerator does slowly."""
+
+    def by_lookup(vector: jax.Array) -> jax.Array:
+        return entry(vector, np.repeat(np.arange(len(counts), dtype=np.int32), counts))  # type: ignore[no-any-return]
+
+    def by_slices(vector: jax.Array) -> jax.Array:
+        return jnp.concatenate([jnp.full(n, vector[at]) for at, n in enumerate(counts)])
+
+    return lax.platform_dependent(vector, cpu=by_lookup, default=by_slices)  # type: ignore[no-any-return]
 
 
 def unfused[T](x: T) -> T:
@@ -127,7 +139,11 @@ def row_maximum(x: jax.Array) -> jax.Array:
         zeros, both = (np.int32(0),) * 2, lambda a, b: tuple(map(lax.max, a, b, strict=False))
         return lax.max(*lax.reduce((x, x), zeros, both, (x.ndim - 1,)))
 
-    is_small = stretch and x.size < _FILLS_A_GPU * devices and not any(jax.typeof(x).sharding.spec)
+    is_small = (
+        stretch
+        and size_of(x.shape) < _FILLS_A_GPU * devices
+        and not any(jax.typeof(x).sharding.spec)
+    )
     ways = {
         "cpu": in_one_loop if devices == 1 else plain,
         "cuda": in_two_steps if is_small else plain,
@@ -135,13 +151,13 @@ def row_maximum(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, **ways, default=plain)  # type: ignore[no-any-return]
 
 
-def after(earlier: PyTree, x: PyTree) -> PyTree:
-    """`x`, which an accelerator reads only once `earlier` has been written.
+def after[A, B](earlier: A, x: B) -> tuple[A, B]:
+    """Both, such that an accelerator reads `x` only once `earlier` has been written.
 
-    XLA merges the kernels of equal leaves, whose results are then all in memory at once.
+    XLA merges the kernels of equal leaves, whose results are then all in memory at once. The order
+    holds only if the caller goes on with both results.
     """
-    later = lambda x, earlier: lax.optimization_barrier((x, earlier))[0]  # noqa: E731
-    return lax.platform_dependent(x, earlier, cpu=lambda x, _: x, default=later)
+    return _off_cpu((earlier, x))  # type: ignore[no-any-return]
 
 
 def in_turn(earlier: jax.Array, x: PyTree) -> PyTree:

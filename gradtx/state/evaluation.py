@@ -10,7 +10,7 @@ from gradtx.arguments.glossary import documented
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
 from gradtx.state.formats import upgraded
-from gradtx.storage import codecs, keys, layouts
+from gradtx.storage import codecs, keys, layouts, vectors
 from gradtx.storage.store import State, checked_state
 from gradtx.storage.weights import exact_value
 from gradtx.trees import PyTree
@@ -33,20 +33,34 @@ def eval_params(state: State, params: PyTree) -> PyTree:
     masters, chosen = trees.present(state[keys.MASTER]), {}
     for marked in keys.evaluations(state):
         (weights,), key = trees.present(state[marked]).values(), keys.companion(marked, "")
+        weights = placement.whole(placement.on_device(weights))
         # The state's own tree, since NNX may be given a whole model of which a part trains.
-        positions = (tree if state[key] is None else Tree(state[key])).positions
+        whole = tree if state[key] is None else Tree(state[key])
+        positions = vectors.own_positions(marked, state) or whole.positions
         for path, slot in layouts.expand(state, key, tree.leaves).items():
-            param, copy = tree.leaves[path], codecs.decode(slot)
-            exact = exact_value(param, masters[path]) if path in masters else placement.widen(param)
-            weight = placement.whole(weights)[positions[path]] if jnp.ndim(weights) else weights
+            arrays = tree.leaves[path], slot, masters.get(path)
+            param, slot, master = jax.tree.map(placement.on_device, arrays)
+            exact = placement.widen(param) if master is None else exact_value(param, master)
+            weight, copy = (
+                weights[positions[path]] if weights.ndim else weights,
+                codecs.decode(slot),
+            )
             mixed = jnp.where(weight == 1, copy, exact + weight * (copy - exact))
-            chosen[path] = placement.conform(mixed, param)
+            chosen[path] = placement.conform(mixed, tree.leaves[path])
     return trees.replace(params, chosen)
+
+
+def searched(state: State, like: PyTree) -> tuple[jax.Array, PyTree]:
+    """The loss and the direction uphill where the last line search ended, in the form of `like`."""
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    kinds, found = trees.present(zeros), trees.present(state["line_search_gradient"])
+    found = {path: x.astype(kinds[path].dtype) for path, x in found.items()}
+    return state["line_search"]["value"], trees.replace(zeros, found)
 
 
 @documented
 def value_and_grad_from_state(value_fn: Function) -> Function:
-    """Like `jax.value_and_grad`, but reuses what the line search of `lbfgs` found at this point.
+    """Like `jax.value_and_grad`, but reuses what the line search found at this point.
 
     Call the result as `f(params, *args, state=state)`. It saves one evaluation at every step,
     unless the parameters are not where the search ended.
@@ -66,14 +80,12 @@ def value_and_grad_from_state(value_fn: Function) -> Function:
             return jax.value_and_grad(value_fn)(params, *args, **kwargs)
 
         if "line_search" not in state:
-            raise ValueError("This state has no line search. It must be that of gradtx.lbfgs().")
+            raise ValueError("This state has no line search. It must be lbfgs's or ssbroyden's.")
 
         def stored() -> PyTree:
             value, gradient = jax.eval_shape(fresh)
-            zeros = jax.tree.map(jnp.zeros_like, gradient)
-            like, found = trees.present(zeros), trees.present(state["line_search_gradient"])
-            found = {path: x.conj().astype(like[path].dtype) for path, x in found.items()}
-            return state["line_search"]["value"].astype(value.dtype), trees.replace(zeros, found)
+            found, uphill = searched(state, gradient)
+            return found.astype(value.dtype), jax.tree.map(jnp.conj, uphill)
 
         now, is_known = trees.present(params), state["line_search"]["size"] > 0
         for path, point in trees.present(state["line_search_point"]).items():

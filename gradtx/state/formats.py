@@ -7,12 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
+from gradtx.core import driver
 from gradtx.core.stage import Scope
+from gradtx.numerics.norms import tree_norm
 from gradtx.state.optax_fields import Links, nodes
-from gradtx.storage import keys
+from gradtx.storage import keys, layouts
+from gradtx.storage.codecs import decode
 from gradtx.storage.keys import Key
 from gradtx.storage.store import State
 from gradtx.trees import PyTree
+
+_LONGEST_MEMORY = 100  # the number of steps that a momentum with decay 0.99 adds up
 
 
 def unwrapped(state: PyTree) -> PyTree:
@@ -37,6 +42,27 @@ def with_native_stages(state: State, root: Scope, fresh: State) -> State:
             state = Links(root, found).entries(state[keys.STEP], counts) | state
             state = {name: x for name, x in state.items() if keys.companion(name, "") != key}
     return state
+
+
+def with_momentum_of_steps(state: State, root: Scope, fresh: State) -> State:
+    """In formats 1 and 2, a momentum after the learning rate had the name of one before it.
+
+    So LARS's state had the very keys of SGD's. It is read as steps only where that can do no harm:
+    if it is no larger than a momentum that the new optimizer could have built up itself.
+    """
+    late = {key: its for key in state.keys() - fresh.keys() if (its := keys.of_steps(key)) in fresh}
+    new = keys.renamed(state, late)
+    if not late or not all(map(keys.is_layout, fresh.keys() ^ new.keys())):
+        return state
+    start = fresh | {keys.STEP: state[keys.STEP]}
+    for key in late.values():
+        saved = {p: decode(x) for p, x in layouts.expand(new, key, root.tree.leaves).items()}
+        grads = root.tree.mirror(saved)
+        probed = driver.update(root.stage, grads, start, root.tree.value, {"value": 0.0})[1]
+        one_step = [decode(x) for x in layouts.stored(probed, key).values()]
+        if not tree_norm(saved) <= _LONGEST_MEMORY * tree_norm(one_step):
+            return state
+    return new
 
 
 def upgraded(state: State) -> State:

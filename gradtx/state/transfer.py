@@ -4,15 +4,19 @@ import fnmatch
 from collections.abc import Iterable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradtx import trees
+from gradtx.arguments.checks import MAX_STEP
+from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope
 from gradtx.numerics.placement import on_host
 from gradtx.selectors import Tree
-from gradtx.state.formats import upgraded
+from gradtx.state.formats import upgraded, with_momentum_of_steps
 from gradtx.state.matching import Matching, Place
-from gradtx.storage import keys, layouts
+from gradtx.state.projections import on_shorter_sides
+from gradtx.storage import keys, layouts, vectors
 from gradtx.storage.codecs import Slot
 from gradtx.storage.keys import MASTER, STEP, Key
 from gradtx.storage.store import State
@@ -30,7 +34,11 @@ def moved(
     hyperparams: str | None,
 ) -> State:
     """The `fresh` state of the composition at `root`, holding all that it can of `saved`."""
-    move = _Move(saved := _renamed(upgraded(saved), rename), fresh, root)
+    if unknown := rename.keys() - saved.keys():
+        raise ValueError(f"rename names {trees.listed(unknown)}, which the state does not have.")
+    saved = keys.renamed(upgraded(saved), rename)
+    saved = on_shorter_sides(with_momentum_of_steps(saved, root, fresh), root, fresh)
+    move = _Move(saved, fresh, root)
     for scope in root.walk() if not drop else ():
         scope.stage.verify(saved, scope)
     move.buffers()
@@ -42,17 +50,28 @@ def moved(
     }
     if lost:
         raise ValueError(_listing(lost, move.new))
+    _refuse_finished_schedule(saved, root)
     return move.new
 
 
-def _renamed(state: State, names: Mapping[str, str]) -> State:
-    if unknown := names.keys() - state.keys():
-        raise ValueError(f"rename names {trees.listed(unknown)}, which the state does not have.")
-    renamed = {}
-    for key, x in state.items():
-        own = keys.companion(key, "")
-        renamed[keys.companion(names.get(own, own), Key.of(key).suffix)] = x
-    return renamed
+def _refuse_finished_schedule(saved: State, root: Scope) -> None:
+    """A schedule counts from the start of the run, so one that was meant to start now is over."""
+    for scope in root.walk():
+        if not isinstance(rule := scope.stage, Rule) or not rule.with_role("learning_rate"):
+            continue
+        schedule = rule.hyperparameters[rule.with_role("learning_rate")[0]]
+        last = jax.tree.leaves(saved.get(scope.key("learning_rate")))
+        step = int(on_host(jax.tree.leaves(saved.get(scope.clock, saved[STEP]))[0]))
+        if not (callable(schedule) and step and last and on_host(last[0]) > 0):
+            continue
+        if not any(
+            schedule(jnp.int32(each))
+            for each in (step - 1, step, min(2 * step, MAX_STEP), MAX_STEP)
+        ):
+            raise ValueError(
+                f"The run is at step {step}, and by then the learning rate {schedule!r} has fallen "
+                f"to 0. To start it now, use join_schedules([the old one, this one], [{step}])."
+            )
 
 
 def _listing(lost: Mapping[str, set[str]], new: State) -> str:
@@ -62,14 +81,14 @@ def _listing(lost: Mapping[str, set[str]], new: State) -> str:
     )
     stems = {keys.of_steps(keys.changed(key, number="")): key for key in lost}
     hint = "".join(
-        f" If the saved {key!r} came after the learning rate too, as it does when gradtx 0.2 ran "
-        f"this same optimizer, give rename={{{key!r}: {late!r}}}."
+        f"If the saved {key!r} came after the learning rate too, as it does when gradtx 0.2 ran "
+        f"this same optimizer, keep it with rename={{{key!r}: {late!r}}}. "
         for late, key in stems.items()
         if late in new
     )
     return (
         f"The new transformation has no place in which these keep their meaning:{rows}\n"
-        f"To go on without them, give drop=True, or list the keys.{hint}"
+        f"{hint}To go on without them, give drop=True, or list the keys."
     )
 
 
@@ -135,7 +154,8 @@ class _Move:
             self._carry_count(place, sources)
 
     def _carry_count(self, place: Place, sources: Mapping[str, str]) -> None:
-        vectors = {
+        own = vectors.own_positions(place.key, self.new) or self.root.tree.positions
+        carried = {
             name: on_host(x).copy() for name, x in trees.present(self.new[place.key]).items()
         }
         found: dict[str, dict[str, np.ndarray]] = {}
@@ -146,11 +166,9 @@ class _Move:
                 found[key] = jax.tree.map(on_host, trees.present(self.saved[key]))
             for name, x in found[key].items():
                 if not x.ndim or path in (positions := self._positions(len(x), key)):
-                    vectors[name][self.root.tree.positions[path]] = (
-                        x[positions[path]] if x.ndim else x
-                    )
+                    carried[name][own[path]] = x[positions[path]] if x.ndim else x
         self.taken |= found.keys() | {place.key, *sources.values()}
-        self._put(place.key, {name: Slot(x) for name, x in vectors.items()})
+        self._put(place.key, {name: Slot(x) for name, x in carried.items()})
 
     def _positions(self, length: int, key: str) -> Mapping[str, int]:
         """Where each parameter stands in the saved state's vectors, which follow its own tree."""
@@ -167,7 +185,8 @@ class _Move:
                 raise ValueError(f"The saved {key!r} is for another parameter tree than this one.")
             return self.root.tree.positions
 
-        return self.root.tree.once((_Move, length), find)
+        short = vectors.own_positions(key, self.saved)
+        return self.root.tree.once((_Move, length), find) if short is None else short
 
     def others(self, hyperparams: str | None) -> None:
         free = [key for key in self.matching.keys if key not in self.new]

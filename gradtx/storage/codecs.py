@@ -17,7 +17,6 @@ A flag in the scale marks such a row from `init` on.
 """
 
 import functools
-import math
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -27,7 +26,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import placement, rounding, xla
-from gradtx.trees import PyTree
+from gradtx.trees import PyTree, size_of
 
 FORMATS = ("int8", "bfloat16", "float32")  # from the fewest bits to the most
 
@@ -51,12 +50,12 @@ class Slot(NamedTuple):
 
 
 def dtype_for(
-    storage: str, narrowest: str, shape: tuple[int, ...], dtype: DTypeLike, packed: bool
+    storage: str, narrowest: str, shape: tuple[int, ...], dtype: DTypeLike, parts: int
 ) -> DTypeLike:
-    """The dtype in which an array is stored when `storage` is asked for."""
-    if dtype != jnp.float32 or (storage == "int8" and (packed or math.prod(shape) <= _SMALL)):
+    """The dtype in which an array, one of `parts` alike, is stored when `storage` is asked for."""
+    if dtype != jnp.float32 or (storage == "int8" and parts * size_of(shape) <= _SMALL):
         return jnp.dtype(dtype)
-    possible = "int8" if shape and shape[-1] >= _SHORTEST_ROW else "bfloat16"
+    possible = "int8" if shape and size_of(shape[-1:]) >= _SHORTEST_ROW else "bfloat16"
     return jnp.dtype(max(storage, narrowest, possible, key=FORMATS.index))
 
 

@@ -1,5 +1,6 @@
 """Which format a buffer gets when it is made, and which it may have when it comes back."""
 
+import math
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class Compression(NamedTuple):
         self, like: jax.Array, value: float, leaf: Leaf, narrowest: str, holds: str | None
     ) -> Slot:
         """A new buffer of one value."""
-        dtype = codecs.dtype_for(self.asked, narrowest, leaf.shape, leaf.dtype, bool(leaf.packing))
+        dtype = codecs.dtype_for(self.asked, narrowest, leaf.shape, leaf.dtype, _parts(leaf))
         is_fine = holds == "gradients" and leaf.members[0] in self.whitened
         return codecs.constant(like, value, dtype, is_fine)
 
@@ -31,7 +32,7 @@ class Compression(NamedTuple):
         """A new buffer of any shape. Only a single array is compressed."""
         if not isinstance(x, jax.Array):
             return Slot(x)
-        dtype = codecs.dtype_for(self.asked, narrowest, x.shape, x.dtype, bool(leaf.packing))
+        dtype = codecs.dtype_for(self.asked, narrowest, x.shape, x.dtype, _parts(leaf))
         return codecs.convert(x, dtype)
 
     def check(self, key: str, slot: Slot, narrowest: str) -> None:
@@ -43,3 +44,8 @@ class Compression(NamedTuple):
                 f"The state's {key!r} is {found}, but this optimizer keeps it in {allowed}. "
                 "Convert it with gradtx.carry_over(state, tx, params)."
             )
+
+
+def _parts(leaf: Leaf) -> int:
+    """How many such arrays make up a parameter. A pack is made of small ones."""
+    return 0 if leaf.packing else leaf.devices * math.prod(map(jax.lax.axis_size, leaf.undeclared))

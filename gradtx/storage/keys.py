@@ -12,6 +12,7 @@ PACKED = "packed"  # a buffer's packs
 SCALES = "scales"  # the scales of its int8 rows
 BASIS = "basis"  # holds nothing, and says that the buffer belongs to another basis
 RANGES = "ranges"  # holds no arrays, and says which values each hyperparameter may take
+_PATHS = "paths"  # holds no arrays, and lists the parameters of a short vector
 
 # What a scalar is for: the log alone, the log and its piece, or its piece alone. That is a suffix
 # too, of an entry that holds nothing. It is left out where it says what format 3 took for granted.
@@ -49,6 +50,12 @@ def changed(key: str, **parts: str) -> str:
 
 def companion(key: str, suffix: str) -> str:
     return changed(key, suffix=suffix)
+
+
+def renamed[T](state: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
+    """`state` with new keys for some entries. Their companions follow."""
+    new = {key: names.get(own := companion(key, ""), own) for key in state}
+    return {companion(new[key], Key.of(key).suffix): x for key, x in state.items()}
 
 
 def under(folder: object, key: str) -> str:
@@ -89,6 +96,10 @@ def evaluations(state: Iterable[str]) -> list[str]:
     return [key for _, key in sorted((int(x[1]), key) for key, x in found.items() if x)]
 
 
+def paths(key: str) -> str:
+    return companion(key, _PATHS)
+
+
 def late(key: str, start: int) -> str:
     """The key of the counts of parameters that were unfrozen at step `start`."""
     return companion(key, f"from_{start}")
@@ -101,7 +112,8 @@ def is_late(key: str) -> bool:
 def is_layout(key: str) -> bool:
     """Whether an entry only says how others are stored, or holds a part of another."""
     parts = Key.of(key)
-    return parts.suffix in (PACKED, SCALES, BASIS, RANGES, *_PURPOSES) or parts.name == PACKS
+    suffixes = PACKED, SCALES, BASIS, RANGES, _PATHS, *_PURPOSES
+    return parts.suffix in suffixes or parts.name == PACKS
 
 
 def purpose_of(key: str, state: Container[str]) -> Purpose:

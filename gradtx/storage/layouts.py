@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx import trees
+from gradtx.numerics import placement
 from gradtx.storage import codecs
 from gradtx.storage.codecs import Slot
 from gradtx.storage.keys import PACKED, PACKS, SCALES, Key, companion
@@ -55,7 +56,7 @@ def expand(state: State, key: str, params: Leaves) -> dict[str, Slot]:
         shapes = [jnp.shape(params.get(member, 0)) for member in members]
         if packing == "flat" and sum(map(math.prod, shapes)) != slot.values.size:
             raise ValueError(f"The parameters {members} no longer fit their pack in {key!r}.")
-        pieces = unpack(packing, slot.values, shapes)
+        pieces = unpack(packing, placement.on_device(slot.values), shapes)
         found |= {m + slash + rest: Slot(x) for m, x in zip(members, pieces, strict=True)}
     return found
 

@@ -32,6 +32,11 @@ class Leaf:
         str, ...
     ] = ()  # those along which it differs, and `in_shard_map` has not said why
 
+    @property
+    def devices(self) -> int:
+        """The number of shards of the whole parameter."""
+        return math.prod(map(jax.lax.axis_size, self.shards))
+
     def refuse_shard(self, who: object, needs_whole: bool) -> None:
         """Raises if `who` would take this device's part for the whole array."""
         if self.undeclared:
@@ -73,8 +78,7 @@ class Leaf:
         sizes = [math.prod(shape) for shape in self.member_shapes]
         if len(set(sizes)) == 1:
             return jnp.repeat(each, sizes[0])
-        owners = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        return xla.entry(each, owners)  # type: ignore[no-any-return]
+        return xla.repeated(each, sizes)
 
 
 def pack(packing: str, members: Sequence[Array]) -> Array:

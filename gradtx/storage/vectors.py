@@ -1,4 +1,8 @@
-"""A rule's scalars, stored as vectors with one entry for each leaf of the parameter tree."""
+"""A rule's scalars, stored as vectors with one entry for each leaf of the parameter tree.
+
+With very many groups that would grow as a square. A vector then has entries for its rule's own
+parameters only, and a companion that lists their paths.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx import trees
 from gradtx.selectors import Tree
+from gradtx.storage import keys
 from gradtx.storage.leaves import Condition
-from gradtx.storage.store import MEND
+from gradtx.storage.store import MEND, State
 from gradtx.trees import PyTree
 
 
@@ -40,3 +46,24 @@ def of(tree: Tree, counts: Mapping[str, jax.Array | int]) -> jax.Array:
     if all(each is first for each in counts.values()):
         return jnp.full(shape_for(tree), first, jnp.int32)
     return jnp.array([counts.get(path, 0) for path in tree.positions], jnp.int32)
+
+
+def own_positions(key: str, state: State) -> dict[str, int] | None:
+    """Where each parameter stands in a short vector. `None` if it is for the whole tree."""
+    paths = state.get(keys.paths(key))
+    return None if paths is None else {path: at for at, path in enumerate(sorted(paths))}
+
+
+def for_whole_tree(value: PyTree, key: str, state: State, tree: Tree) -> PyTree:
+    if (own := own_positions(key, state)) is None:
+        return value
+    return jax.tree.map(lambda x: x[np.array([own.get(p, 0) for p in tree.positions])], value)
+
+
+def as_stored(value: PyTree, key: str, state: State, tree: Tree) -> PyTree:
+    """The inverse of `for_whole_tree`."""
+    if (own := own_positions(key, state)) is None:
+        return value
+    if unknown := own.keys() - tree.positions.keys():
+        raise ValueError(f"The state's {key!r} is for {trees.listed(unknown)} too. {MEND}")
+    return jax.tree.map(lambda x: x[np.array([tree.positions[p] for p in own] or [0])], value)

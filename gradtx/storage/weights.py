@@ -129,7 +129,7 @@ def dithered(
 
     If it `varies`, the random bits also depend on `delta`, for a seed that may stand still.
     """
-    start, own = placement.widen(param), seed.value()
+    start, own = placement.widen(param), seed.for_shard(placement.varying_axes(param)).value()
     if varies:
         own += jax.lax.bitcast_convert_type(
             jax.lax.stop_gradient(delta).astype(jnp.float32), jnp.uint32

@@ -11,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arguments.calls import Function
-from gradtx.arguments.checks import COUNT, STEPS
+from gradtx.arguments.checks import COUNT, STEPS, Factor, checked
 from gradtx.arguments.glossary import documented
 from gradtx.core import driver
-from gradtx.core.pair import GradientTransformation, stage_of
+from gradtx.core.pair import GradientTransformation, is_eager, stage_of
+from gradtx.core.stage import Trait
 from gradtx.selectors import Tree
 from gradtx.storage.keys import HYPERPARAMS, Key
 from gradtx.training.batching import Order, as_arrays, count_examples, is_stream
+from gradtx.training.convergence import Descent
 from gradtx.training.feeds import ArrayFeed, StreamFeed, repeated
 from gradtx.training.loop import Loop, train
 from gradtx.training.losses import Loss, validation_loss
 from gradtx.training.problem import Problem, own
-from gradtx.training.runs import Run
+from gradtx.training.runs import Run, TracedRun
 from gradtx.trees import PyTree
 from gradtx.wrappers.hyperparameters import Injected, set_hyperparams
 
@@ -147,6 +149,8 @@ def minimize(
     tx: GradientTransformation,
     *,
     steps: int,
+    gtol: float | None = None,
+    ftol: float = 1e-9,
     key: jax.Array | None = None,
     has_aux: bool = False,
     stop: Callable[[Run], bool] | None = None,
@@ -156,11 +160,18 @@ def minimize(
 ) -> Run:
     """Minimizes a plain function of the parameters. It is `fit` with no data.
 
+    With `lbfgs` or `ssbroyden`, or if you give `gtol`, it stops when it has converged, and
+    `run.status` says why it ended. It then also works under `jit` and `vmap`, with no history.
+
     Args:
         function: `function(params)` returns the number to minimize.
         params: The start, or an earlier `Run` to continue.
         tx: The optimizer; Optax's work too. It is given the value and the function.
-        steps: How many steps to take.
+        steps: The most steps to take.
+        gtol: It has converged when no element of the gradient is larger than this, leaving out
+            what points past a bound. If the first gradient is under 1, this is a share of that.
+            With a line search the default is 1e-6, and 0 goes on until rounding stops it.
+        ftol: The last step must also have changed the loss by at most this share.
         check_every: The number of steps between two calls of `stop`.
 
     Examples:
@@ -170,11 +181,25 @@ def minimize(
     """
     tx = own(tx)
     loss, start = _start(function, params, tx, has_aux=has_aux, has_data=False)
-    no_data = ArrayFeed(None, Order(1, 1, False, 0))
-    loop = Loop(Problem(loss, tx, 0, record_path), start, no_data, key)
+    steps, problem = STEPS.check("steps", steps), Problem(loss, tx, 0, record_path)
+    if gtol is not None and key is not None:
+        raise ValueError("With key=, the function changes at each step, so gtol cannot be met.")
+    if gtol is not None or (key is None and Trait.SEARCHES in stage_of(tx).traits):
+        gtol = 1e-6 if gtol is None else checked("gtol", Factor, gtol)
+        problem = Descent(loss, tx, record_path, gtol, checked("ftol", Factor, ftol))
+    if not is_eager():
+        if not isinstance(problem, Descent) or stop or record_path or progress:
+            raise ValueError(
+                "Under jit or vmap, minimize needs gtol= or a line search, and takes no key=, "
+                "stop=, record_path= or progress=."
+            )
+        carry, taken = problem.solve(start.params, start.state, steps)
+        status: Any = problem.status(carry)
+        return TracedRun(loss.whole(carry[0]), carry[1], start.step + taken, status=status)  # type: ignore[arg-type]
+    loop = Loop(problem, start, ArrayFeed(None, Order(1, 1, False, 0)), key)
     check = (lambda: bool(stop(loop.run()))) if stop else None
     every = COUNT.check("check_every", check_every)
-    return train(loop, STEPS.check("steps", steps), every, check, progress)
+    return train(loop, steps, every, check, progress)
 
 
 @documented

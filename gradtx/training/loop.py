@@ -22,7 +22,7 @@ _BYTES_OF_RECORDS = 2**26
 
 def _advance(
     problem: Problem, carry: Carry, chunk: Chunk, first: jax.Array, key: jax.Array | None
-) -> tuple[Carry, Record, jax.Array]:
+) -> tuple[Carry, Record, jax.Array, jax.Array]:
     """A scan whose length is an argument, so that chunks of any length share one program."""
 
     @jax.jit
@@ -30,17 +30,21 @@ def _advance(
         rows = None if chunk.rows is None else chunk.rows[index]
         return problem.step(carry, chunk.data, rows, key_at(key, first + index))
 
-    def body(index: jax.Array, both: tuple[Carry, Record]) -> tuple[Carry, Record]:
-        carry, record = step(index, both[0])
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return carry, jax.tree.map(put, both[1], record)
+    def body(now: tuple[jax.Array, Carry, Record]) -> tuple[jax.Array, Carry, Record]:
+        carry, record = step(*now[:2])
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=now[0], axis=0)
+        return now[0] + 1, carry, jax.tree.map(put, now[2], record)
 
     record = step.eval_shape(chunk.length, carry)[1]
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(record))
     length = min(max(_BYTES_OF_RECORDS // size, 1), LONGEST_CHUNK)
     empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), record)
-    carry, records = lax.fori_loop(jnp.zeros_like(chunk.length), chunk.length, body, (carry, empty))
-    return carry, records, all_finite(carry[0])
+    taken, carry, records = lax.while_loop(
+        lambda now: (now[0] < chunk.length) & problem.goes_on(now[1]),
+        body,
+        (jnp.zeros_like(chunk.length), carry, empty),
+    )
+    return carry, records, all_finite(carry[0]), taken
 
 
 class _Progress(NamedTuple):
@@ -60,12 +64,12 @@ class Loop:
             start.built_with,
         )
         self.history = [start.history]
-        self.now = _Progress((start.params, start.state), start.step, 1)
+        self.now = _Progress(problem.start(start.params, start.state), start.step, 1)
         self.before: tuple[_Progress, Chunk] | None = None  # the last chunk, to step back into
         self.pace = self.room = 1  # the steps in the next chunk, and the most that records fit
 
     def run(self, **outcome: Any) -> Run:
-        (params, state), history = self.now.carry, joined(self.history[: self.now.pieces])
+        (params, state, *_), history = self.now.carry, joined(self.history[: self.now.pieces])
         return Run(
             self.problem.loss.whole(params),
             state,
@@ -80,9 +84,11 @@ class Loop:
         self.now = _Progress(carry, self.now.step + steps, self.now.pieces + 1)
 
     def _take(self, chunk: Chunk) -> tuple[Carry, Record, bool]:
-        carry, records, finite = self.compiled(self.now.carry, chunk, self.now.step, self.key)
+        carry, records, finite, taken = self.compiled(
+            self.now.carry, chunk, self.now.step, self.key
+        )
         self.room = len(records["loss"])
-        records = jax.tree.map(lambda x: np.array(np.asarray(x)[: chunk.length]), records)
+        records = jax.tree.map(lambda x: np.array(np.asarray(x)[: int(taken)]), records)
         return carry, records, finite
 
     def advance(self, most: int) -> int | None:
@@ -91,6 +97,7 @@ class Loop:
         if not chunk.length:
             return None
         carry, records, finite = self._take(chunk)
+        chunk = chunk._replace(length=len(records["loss"]))
         rate = chunk.length / (time.perf_counter() - began)
         self.pace = int(min(max(rate * _SECONDS_PER_CHUNK, 1), self.room))
         sound = np.append(self.problem.is_sound(records), bool(finite))
@@ -124,7 +131,7 @@ def train(
 
         bar = tqdm(total=steps, unit="step")
     try:
-        while (step := loop.now.step) < last:
+        while (step := loop.now.step) < last and loop.problem.goes_on(loop.now.carry):
             until_check = every - step % every if check else LONGEST_CHUNK
             if (diverged_at := loop.advance(int(min(last - step, until_check)))) is not None:
                 outcome = {"status": "diverged", "diverged_at": diverged_at}
@@ -149,4 +156,4 @@ def train(
         outcome = {"status": "interrupted"}
     if progress:
         bar.close()
-    return loop.run(**outcome)
+    return loop.run(**outcome or {"status": loop.problem.ending(loop.now.carry)})

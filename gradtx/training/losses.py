@@ -121,7 +121,9 @@ def _refuse_integers(params: PyTree) -> None:
     """`{"b": 0}` may mean a start or a setting. In a model's own class it is a setting."""
     plain = jax.tree_util.DictKey, jax.tree_util.SequenceKey
     for keys, x in jax.tree.leaves_with_path(params):
-        if type(x) is int and all(isinstance(key, plain) for key in keys):
+        # `jnp.array(0)` is weakly typed, as 0 is. `np.int32(0)` is not.
+        is_bare = trees.is_array(x) and (kind := jax.typeof(x)).weak_type and kind.dtype.kind == "i"
+        if is_bare and all(isinstance(key, plain) for key in keys):
             path = jax.tree_util.keystr(keys, simple=True, separator="/") or "params"
             raise ValueError(
                 f"{path!r} is the integer {x}, so there is nothing to train in it. Write {x}.0 to "

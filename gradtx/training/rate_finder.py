@@ -149,6 +149,10 @@ def find_learning_rate(
         raise ValueError(
             f"The loss did not fall at any rate from {low:g} up. Try a lower min_rate."
         )
+    # With no noise the loss reaches its floor, and the average then falls for ever from memory.
+    above = (losses - np.nanmin(losses)) / (losses[0] - np.nanmin(losses))
+    if np.sum(above <= 1e-6) >= 3:
+        best = min(best, int(np.argmax(above <= 1e-12)) + round(1 / (1 - decay)))
     if best == steps - 1:
         warnings.warn(
             f"The loss was still falling at max_rate={high:g}.", RuntimeWarning, stacklevel=2

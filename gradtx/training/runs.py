@@ -1,7 +1,7 @@
 """What training returns."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -9,6 +9,11 @@ import numpy as np
 from gradtx import trees
 from gradtx.storage.store import State
 from gradtx.trees import PyTree
+
+type Status = Literal[
+    "finished", "converged", "out_of_steps", "search_failed", "diverged", "stopped", "interrupted"
+]
+STATUSES: tuple[Status, ...] = get_args(Status.__value__)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,7 +27,10 @@ class Run:
         history: NumPy arrays with a row per step: "loss" and "grad_norm" before the step,
             "learning_rate", and if asked for "aux" and "path". With validation there are also
             "validation_loss" and "validation_step", with a row per check.
-        status: Why it ended: "finished", "stopped", "interrupted" or "diverged".
+        status: Why it ended. "finished" took all its steps, with no test of convergence. With such
+            a test it is "converged", "out_of_steps", or "search_failed" if no step lowers the loss
+            although the gradient is not 0. "diverged" met a number that is not finite. "stopped"
+            is by `stop=`, and "interrupted" by Ctrl-C.
         diverged_at: The step at which the loss, gradient or parameters were first not finite.
         built_with: The values that the optimizer gave to `inject_hyperparams`. If the run goes on
             with an optimizer that gives another value, that one replaces the state's.
@@ -37,9 +45,15 @@ class Run:
     state: State
     step: int = 0
     history: dict[str, Any] = dataclasses.field(default_factory=dict)
-    status: Literal["finished", "stopped", "interrupted", "diverged"] = "finished"
+    status: Status = "finished"
     diverged_at: int | None = None
     built_with: dict[str, Any] | None = None
+
+    @property
+    def converged(self) -> Any:
+        """Whether it ended at a stationary point. Unlike `status`, this works under `jit`."""
+        is_traced = isinstance(self.status, jax.Array)
+        return self.status == (STATUSES.index("converged") if is_traced else "converged")
 
     def table(self) -> dict[str, np.ndarray]:
         """The history's numbers as columns of one length, as `pandas.DataFrame` takes them.
@@ -70,6 +84,25 @@ class Run:
         loss = f", last loss {losses[-1]:.4g}" if len(losses) else ""
         step = self.step if self.diverged_at is None else self.diverged_at
         return f"<Run {self.status} at step {step}{loss}>"
+
+
+@jax.tree_util.register_pytree_node_class
+class TracedRun(Run):
+    """The `Run` of `minimize` under `jit` or `vmap`. Its status is a number until it comes out."""
+
+    def tree_flatten(self) -> tuple[PyTree, None]:
+        status: Any = self.status
+        if isinstance(status, str) or getattr(status, "dtype", None) == np.array(STATUSES).dtype:
+            status = np.vectorize(STATUSES.index, [np.int32])(status)
+        return (self.params, self.state, self.step, status), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: PyTree) -> TracedRun:
+        params, state, step, status = parts
+        if isinstance(status, jax.Array | np.ndarray) and not isinstance(status, jax.core.Tracer):
+            status = np.array(STATUSES)[np.asarray(status)]
+            status = status if status.ndim else str(status)
+        return cls(params, state, step, status=status)
 
 
 def joined(pieces: list[dict[str, Any]]) -> dict[str, Any]:

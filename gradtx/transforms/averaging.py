@@ -1,6 +1,7 @@
 """Optimizers that keep a second copy of the parameters.
 
 Each copy is set from the parameter at its first step, since weights are often loaded after `init`.
+It follows the steps that are really taken, whatever comes later in the chain.
 """
 
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from gradtx.extend import (
     NonNegative,
     Number,
     Range,
+    at_the_end,
     next_step,
     quotient,
     stored,
@@ -73,9 +75,8 @@ def average_params(tx: GradientTransformation, decay: Decay = 0.999) -> Gradient
 
     scalars = {"average_correction": 0.0, "average": Scalar(evaluate=3)}
     values = {"decay": decay, "dither": _dither}
-    return chain(
-        tx, per_element(rule, {"average": _COPY}, scalars=scalars, prepare=prepare, **values)
-    )
+    mean = per_element(rule, {"average": _COPY}, scalars=scalars, prepare=prepare, **values)
+    return chain(tx, at_the_end(mean, "watches"))
 
 
 @piece
@@ -112,7 +113,7 @@ def lookahead(
     scalars = {"slow_count": 0, "slow": Scalar(evaluate=2)}
     values = {"size": slow_step_size, "again": Recomputed()}
     pull = per_element(rule, {"slow": _COPY}, scalars=scalars, prepare=prepare, **values)
-    return chain(fast_optimizer, pull)
+    return chain(fast_optimizer, at_the_end(pull, "adjusts"))
 
 
 @piece
@@ -158,4 +159,4 @@ def schedule_free(
     scalars = {"iterate_weights": weights, "iterate": Scalar(evaluate=1)}
     values = {"rate": learning_rate, "power": weight_lr_power, "b1": b1}
     blend = per_element(rule, {"iterate": _COPY}, scalars=scalars, prepare=prepare, **values)
-    return chain(base_optimizer, blend)
+    return chain(base_optimizer, at_the_end(blend, "redirects"))

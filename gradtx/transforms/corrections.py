@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +17,20 @@ _LOG_OF_ZERO = -1000.0  # finite, and its exponential is 0 even in float64
 def log_decay(decay: Number) -> Number:
     if is_concrete(decay):
         return math.log(decay) if decay else _LOG_OF_ZERO
-    return jnp.where(decay > 0, jnp.log1p(jnp.where(decay > 0, decay - 1, 0)), _LOG_OF_ZERO)
+    # A decay of 0 counts as a tiny one, so that the product of the decays has its derivative there.
+    is_high = decay > 0.5
+    return jnp.where(
+        is_high, jnp.log1p(jnp.where(is_high, decay - 1, 0)), jnp.log(decay + 2.0**-60)
+    )
+
+
+@jax.custom_jvp
+def expm1(x: Array) -> Array:
+    """JAX takes the derivative as the result plus 1, which rounds to 0 far below zero."""
+    return jnp.expm1(x)
+
+
+expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
 
 
 def correction(log_product: Array, decay: Number) -> tuple[Leaves, Array]:
@@ -26,7 +40,7 @@ def correction(log_product: Array, decay: Number) -> tuple[Leaves, Array]:
     """
     # From the stored value, so that the corrections of all moments share one kernel.
     log_product = stored(log_product + log_decay(decay))
-    return {"now": -1 / jnp.expm1(log_product)}, log_product
+    return {"now": -1 / expm1(log_product)}, log_product
 
 
 @piece

@@ -6,7 +6,7 @@ from jax import Array
 from gradtx import Buffer, Keyword, Runner, Scalar, ScalarOrSchedule, Wrapper, piece
 from gradtx.extend import Leaves, Number, quotient
 from gradtx.transforms.clipping import clipped
-from gradtx.transforms.corrections import log_decay
+from gradtx.transforms.corrections import expm1, log_decay
 from gradtx.transforms.moments import Pair
 from gradtx.transforms.shorthand import per_element
 
@@ -53,7 +53,7 @@ class Distance(Wrapper):
 
         rate, beta1, beta2, beta3, coefficient = map(runner.value, self.settings)
         d, t = runner.load("distance"), runner.step.astype(runner.dtype) + 1
-        first, second = (-jnp.expm1(t * log_decay(beta)) for beta in (beta1, beta2))
+        first, second = (-expm1(t * log_decay(beta)) for beta in (beta1, beta2))
         rate = d * rate * jnp.sqrt(second) / first
 
         gain = runner.measure("sum", runner.run(0, updates))
@@ -62,6 +62,12 @@ class Distance(Wrapper):
         sums = run(1, d / self.initial * (d if self.safeguard_warmup else rate))
         length = runner.measure("sum", {path: jnp.abs(total) for path, total in sums.items()})
         new_d = jnp.maximum(d, coefficient * quotient(progress, length))
+        # Steps that all round away would never show any progress. They have to reach the last bits.
+        weights = runner.params(updates).values()
+        is_stuck = (runner.step > 0) & (gain == 0) & (runner.load("learning_rate") * length > 0)
+        last_bits = 64 * max((jnp.finfo(x.dtype).eps for x in weights), default=0)
+        least = last_bits * runner.measure("max", runner.params(updates)).astype(runner.dtype)
+        new_d = jnp.where(is_stuck, jnp.maximum(new_d, least), new_d)
 
         for name, value in {"distance": new_d, "progress": progress, "learning_rate": rate}.items():
             runner.store(name, value)

@@ -3,12 +3,23 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import Buffer, GradientTransformation, MatrixAxes, in_basis, join, piece
-from gradtx.extend import Axes, AxesBySelector, Count, Decay, Number, Positive, bounded, quotient
-from gradtx.transforms.moments import average
+from gradtx.extend import (
+    Axes,
+    AxesBySelector,
+    Count,
+    Decay,
+    Number,
+    Positive,
+    bounded,
+    quotient,
+    without_derivative,
+)
+from gradtx.transforms.moments import Pair, average
 
 # Per side: the moving average "gram", and the "factor" that was last derived from it.
 type Sides = dict[str, dict[str, Array]]
@@ -38,7 +49,7 @@ def _tracked(sides: Sides, g: Array, decay: Number, phase: Array, derive: list[D
     g, new = bounded(g, 2**32), {}
     for side, old in sides.items():
         gram = average(old["gram"], _einsum(_GRAMS[side], g, g.conj()), decay)
-        factor = _refreshed(phase, lax.stop_gradient(gram), old["factor"], derive)
+        factor = _refreshed(phase, gram, old["factor"], derive)
         new[side] = {"gram": gram, "factor": factor}
     return new
 
@@ -62,6 +73,33 @@ def _multiply(x: Array, sides: Sides, adjoint: bool) -> Array:
     for side, entry in sides.items():
         x = _einsum(specs[side], entry["factor"].mT.conj() if adjoint else entry["factor"], x)
     return x
+
+
+def _spectrum(gram: Array, eps: Array) -> tuple[Array, Array, Array]:
+    """The eigenvectors, the largest eigenvalue, and the eigenvalues with `eps` of that added."""
+    values, vectors = jnp.linalg.eigh(gram)
+    shifted = jnp.maximum(values, 0) + eps * values[:, -1:]
+    return vectors, values[:, -1:], jnp.where(shifted > 0, shifted, 1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _power(gram: Array, eps: Array, exponent: float) -> Array:
+    vectors, _, values = _spectrum(gram, eps)
+    return _matmul(vectors * values[:, None] ** exponent, vectors.mT.conj())
+
+
+@_power.defjvp
+def _power_jvp(exponent: float, primals: Pair, tangents: Pair) -> Pair:
+    """Daleckii and Krein's formula. Unlike that of `eigh`, it holds for equal eigenvalues too."""
+    (gram, eps), (vectors, top, values) = primals, _spectrum(*primals)
+    change = _matmul(vectors.mT.conj(), _matmul(tangents[0], vectors))
+    shift = eps * change[:, -1, -1:].real + tangents[1] * top
+    change += (shift[:, None] * jnp.eye(gram.shape[-1], dtype=top.dtype)).astype(change.dtype)
+    # The slope of the power between each pair of eigenvalues.
+    gaps = jnp.log(values[:, :, None] / values[:, None])
+    slopes = quotient(jnp.expm1(exponent * gaps), jnp.expm1(gaps), exponent)
+    change *= (slopes * values[:, None] ** (exponent - 1)).astype(change.dtype)
+    return _power(gram, eps, exponent), _matmul(vectors, _matmul(change, vectors.mT.conj()))
 
 
 @piece
@@ -91,10 +129,9 @@ def scale_by_shampoo(
         m: Array, g: Array, sides: Sides, *, count: Array, axes: Axes, decay: Number, eps: Number
     ) -> tuple[Array, Sides]:
         def inverse_root(gram: Array, factor: Array) -> Array:
-            values, vectors = jnp.linalg.eigh(gram * gram.shape[-1])
-            values = jnp.maximum(values, 0) + lax.stop_gradient(eps) * values[:, -1:]
-            powers = jnp.where(values > 0, values, 1) ** (-0.5 / len(sides))
-            return _matmul(vectors * powers[:, None], vectors.mT.conj())
+            return _power(
+                gram * gram.shape[-1], jnp.asarray(eps, gram.real.dtype), -0.5 / len(sides)
+            )
 
         # Every step at first: a few gradients span too little to precondition the next ones.
         phase = ((count < refresh_every) | (count % refresh_every == 0)).astype(jnp.int32)
@@ -105,7 +142,14 @@ def scale_by_shampoo(
     return join(rule, buffers, makes_step=False, costly=True, axes=read, decay=decay, eps=eps)
 
 
+_NO_DERIVATIVE = (
+    "SOAP's step has no derivative by its gradients: where two eigenvalues are equal, its basis "
+    "jumps. Shampoo's has one. To ignore that path, apply jax.lax.stop_gradient to the gradients."
+)
+
+
 def _eigenvectors(gram: Array, basis: Array) -> Array:
+    gram = without_derivative(gram, _NO_DERIVATIVE)
     return jnp.linalg.eigh(gram)[1][..., ::-1]  # type: ignore[no-any-return]
 
 

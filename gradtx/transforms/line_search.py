@@ -1,8 +1,6 @@
 """A search along the step for a point that meets the strong Wolfe conditions."""
 
 import functools
-import inspect
-from annotationlib import Format
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import Buffer, GradientTransformation, Runner, Wrapper, piece
+from gradtx import Buffer, GradientTransformation, Runner, Wrapper, identity, named, piece
 from gradtx.extend import Leaves, quotient, widen
 from gradtx.transforms.quasi_newton import dot, times
 from gradtx.transforms.shorthand import per_element
@@ -48,7 +46,10 @@ def _cubic_minimum(a: _Point, b: _Point) -> Array:
 
 
 def _search(
-    evaluate: Callable[[Array], tuple[_Point, Leaves]], start: _Point, gradient: Leaves
+    evaluate: Callable[[Array], tuple[_Point, Leaves]],
+    start: _Point,
+    gradient: Leaves,
+    longest: Array,
 ) -> _Search:
     """Nocedal and Wright's algorithms 3.5 and 3.6 in one loop, so the loss is compiled once."""
     noise = 4 * jnp.finfo(start.value.dtype).eps * jnp.abs(start.value)
@@ -67,7 +68,11 @@ def _search(
         share = quotient(_cubic_minimum(best, other) - best.size, other.size - best.size)
         share = jnp.clip(jnp.nan_to_num(share, nan=0.1), 0.05, 0.9)
         trial = jnp.where(bracketed, best.size + share * (other.size - best.size), 4 * point.size)
-        done = good & (jnp.abs(point.slope) <= -_CURVATURE * start.slope)
+        is_flat = jnp.abs(point.slope) <= -_CURVATURE * start.slope
+        done = good & (is_flat | (~bracketed & (point.size >= longest)))
+        # Where the loss can no longer tell the points apart, a few tries are enough.
+        is_blind = bracketed & (-start.slope * jnp.maximum(best.size, other.size) <= noise)
+        done, trial = done | (is_blind & (s.evaluations >= 2)), jnp.minimum(trial, longest)
         return _Search(best, gradient, other, bracketed, trial, s.evaluations + 1, done)
 
     first = _Search(
@@ -75,55 +80,72 @@ def _search(
         gradient=gradient,
         other=start,
         bracketed=jnp.array(False),
-        trial=jnp.ones_like(start.size),
+        trial=jnp.minimum(1, longest),
         evaluations=jnp.int32(0),
-        done=~(start.slope < 0),
+        done=~(start.slope < 0) | (longest == 0),
     )
     return lax.while_loop(lambda s: ~s.done & (s.evaluations < _MOST_EVALUATIONS), step, first)
 
 
 class LineSearch(Wrapper):
-    def __init__(self) -> None:
+    """Child 2 proposes the step. Child 3 keeps it within bounds, if there are any."""
+
+    def __init__(self, step: GradientTransformation, box: GradientTransformation | None) -> None:
         def keep(name: str) -> GradientTransformation:
             return per_element(lambda x, _: (x, x), {name: Buffer(holds="other")})
 
         super().__init__(
             keep("line_search_gradient"),
             keep("line_search_point"),
+            named("step", step),
+            box or identity(),
             scalars={"line_search": {"value": 0.0, "size": 0.0, "evaluations": 0}},
             keywords=["value", "value_fn", "*"],
-            joins=["step", "gradient"],
             costly=True,
             needs_tree=True,
+            searches=True,
         )
+        self.is_bounded = box is not None
 
-    def update(self, updates: dict[str, Leaves], runner: Runner) -> Leaves:
-        step, first = jax.tree.map(widen, (updates["step"], updates["gradient"]))
-        params, function = runner.params(step), runner.keyword("value_fn")
-        wanted = list(inspect.signature(function, annotation_format=Format.STRING).parameters)[1:]
-        keywords = {name: x for name, x in runner.keywords.items() if name in wanted}
+    def update(self, updates: Leaves, runner: Runner) -> Leaves:
+        first = jax.tree.map(widen, updates)
+        step, params = runner.run(2, first), runner.params(first)
         scalar = functools.partial(jnp.asarray, dtype=runner.dtype)
 
-        def moved(size: Array) -> Leaves:
-            return {path: params[path] + times(u, size) for path, u in step.items()}
+        def taken(size: Array) -> Leaves:
+            # `where`, since a step that is not taken may hold NaN.
+            return runner.run(
+                3, {p: jnp.where(size > 0, times(u, size), 0) for p, u in step.items()}
+            )
 
         def evaluate(size: Array) -> tuple[_Point, Leaves]:
-            loss = jax.value_and_grad(lambda x: scalar(function(runner.tree(x), **keywords)))
-            value, gradient = loss(moved(size))
-            gradient = jax.tree.map(jnp.conj, gradient)
+            value, gradient = runner.value_and_grad(jax.tree.map(jnp.add, params, taken(size)))
             return _Point(size, value, dot(gradient, step, runner)), gradient
 
         start = _Point(scalar(0), scalar(runner.keyword("value")), dot(first, step, runner))
-        search = _search(evaluate, start, first)
+        longest = self._longest(step, runner) if self.is_bounded else scalar(jnp.inf)
+        search = _search(evaluate, start, first, longest)
+        result = taken(search.best.size)
         runner.run(0, search.gradient)
-        runner.run(1, moved(search.best.size))
+        runner.run(1, jax.tree.map(jnp.add, params, result))
         evaluations = runner.load("line_search")["evaluations"] + search.evaluations
         found = {"value": search.best.value, "size": search.best.size, "evaluations": evaluations}
         runner.store("line_search", found)
-        return {path: times(u, search.best.size) for path, u in step.items()}
+        return result
+
+    def _longest(self, step: Leaves, runner: Runner) -> Array:
+        """The size at which the step meets a bound. From outside the bounds it is 0: no search."""
+        room = runner.run(3, {p: jnp.where(u == 0, 0, u * jnp.inf) for p, u in step.items()})
+        back = runner.run(3, jax.tree.map(jnp.zeros_like, step))
+        shares = {
+            p: jnp.where(back[p] == 0, quotient(u, room[p]), jnp.inf) for p, u in step.items()
+        }
+        return (1 / runner.measure("max", shares)).astype(runner.dtype)
 
 
 @piece
-def wolfe_line_search() -> Wrapper:
-    """Joins branches `step` and `gradient` into the multiple of the step that the search finds."""
-    return LineSearch()
+def wolfe_line_search(
+    step: GradientTransformation, box: GradientTransformation | None = None
+) -> Wrapper:
+    """The multiple of the result of `step` that the search finds, within a `project_onto_box`."""
+    return LineSearch(step, box)

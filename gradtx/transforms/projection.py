@@ -1,25 +1,28 @@
 """Keeping the parameters inside a set. These go last, after the learning rate."""
 
-from typing import Annotated
-
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx import GradientTransformation, ScalarOrSchedule, Statistic, piece
-from gradtx.extend import Limit, Number, Range, is_concrete
+from gradtx import GradientTransformation, Hyperparameter, Params, Statistic, piece
+from gradtx.extend import Box, Limit, Number, is_concrete, unfused
 from gradtx.transforms.clipping import shrinkage
 from gradtx.transforms.shorthand import per_element
 
-type Bound = Annotated[ScalarOrSchedule, Range("[-inf, inf]")]
+type Bounds = Params | None  # a number, a schedule, an array, or a tree of numbers and arrays
+
+
+def _step_to(bound: Array, param: Array, side: float) -> Array:
+    """The step that reaches a bound, and does not pass it to that `side` by rounding."""
+    step = bound - param
+    fixed = jax.lax.stop_gradient(step)
+    shorter = step + (jnp.nextafter(fixed, -side * jnp.inf) - fixed)
+    return jnp.where(side * (unfused(param + step) - bound) > 0, shorter, step)
 
 
 @piece
-def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> GradientTransformation:
+def project_onto_box(lower: Bounds = None, upper: Bounds = None) -> GradientTransformation:
     """Shortens the step so that every parameter stays between two bounds. Chain it last.
-
-    Args:
-        lower: The least value that a parameter may take.
-        upper: The greatest.
 
     Examples:
         >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.project_onto_box(lower=0.0))
@@ -27,13 +30,13 @@ def project_onto_box(lower: Bound = -jnp.inf, upper: Bound = jnp.inf) -> Gradien
         >>> tx.update(jnp.array([3.0, 3.0]), tx.init(params), params)[0].tolist()
         [-1.0, -3.0]
     """
-    if is_concrete(lower, upper) and lower > upper:  # type: ignore[operator]
+    if is_concrete(lower, upper) and not lower <= upper:  # type: ignore[operator]
         raise ValueError(f"lower={lower} exceeds upper={upper}.")
 
-    def rule(u: Array, param: Array, lower: Number, upper: Number) -> Array:
-        return jnp.clip(u, lower - param, upper - param)
+    def rule(u: Array, param: Array, box: tuple[Array, Array]) -> Array:
+        return jnp.clip(u, _step_to(box[0], param, -1), _step_to(box[1], param, 1))
 
-    return per_element(rule, lower=lower, upper=upper)
+    return per_element(rule, box=Box(lower, upper))
 
 
 @piece
@@ -52,4 +55,5 @@ def project_onto_ball(radius: Limit = 1.0) -> GradientTransformation:
     def rule(u: Array, param: Array, size: Array, radius: Number) -> Array:
         return u - (param + u) * (1 - shrinkage(size, radius))
 
-    return per_element(rule, size=Statistic("norm", lambda u, param: param + u), radius=radius)
+    size = Statistic("norm", lambda u, param: param + u)
+    return per_element(rule, size=size, radius=Hyperparameter(radius, "bound"))

@@ -11,7 +11,6 @@ from gradtx import (
     Hyperparameter,
     LayerIndex,
     ScalarOrSchedule,
-    Schedule,
     Statistic,
     chain,
     identity,
@@ -47,7 +46,7 @@ def scale(step_size: Finite) -> GradientTransformation:
 
 
 @piece
-def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+def scale_by_schedule(step_size_fn: Finite) -> GradientTransformation:
     """Multiplies the update by a number that changes with the step. It is `scale` by Optax's name.
 
     Args:

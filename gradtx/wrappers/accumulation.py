@@ -5,6 +5,7 @@ import copy
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx import trees
 from gradtx.arguments.checks import Factor, ScheduledCount, checked
 from gradtx.core.context import Context
 from gradtx.core.declarations import Buffer, Keyword, Scalar
@@ -15,7 +16,7 @@ from gradtx.core.pieces import leafwise
 from gradtx.core.stage import Stage, Trait
 from gradtx.numerics import placement, xla
 from gradtx.numerics.norms import quotient
-from gradtx.trees import Leaves
+from gradtx.trees import Leaves, PyTree
 
 
 def _blend(x: Array, mean: Array, share: Array, is_fresh: Array) -> tuple[Array, Array]:
@@ -26,20 +27,29 @@ def _blend(x: Array, mean: Array, share: Array, is_fresh: Array) -> tuple[Array,
     return mean, mean
 
 
+def _running_mean(name: str) -> Stage:
+    buffers = {f"mean_{name}": Buffer(holds="other", narrowest="bfloat16")}
+    share, is_fresh = Keyword("window_share"), Keyword("window_opens")
+    return stage_of(
+        leafwise(
+            _blend, buffers, elementwise=True, makes_step=False, share=share, is_fresh=is_fresh
+        )
+    )
+
+
 class Accumulate(WholeTreeStage):
     stands_for_a_sum = False  # whether Optax would keep the window's sum in the place of its mean
 
     def __init__(self, inner: Stage, every: ScheduledCount) -> None:
-        buffers = {"mean_gradient": Buffer(holds="other", narrowest="bfloat16")}
-        share, is_fresh = Keyword("window_share"), Keyword("window_opens")
-        blend = leafwise(
-            _blend, buffers, elementwise=True, makes_step=False, share=share, is_fresh=is_fresh
-        )
         self.every, self.passes_on = every, {"value", "weight"} & inner.keywords
+        self.averaged = [each for each in inner.inputs.values() if each.per_leaf]
+        names = [each.name for each in self.averaged]
         window = {"seen": 0, "weight": 0.0} | dict.fromkeys(self.passes_on - {"weight"}, 0.0)
         scalars = {"window": Scalar(window, shared=True)}
-        children = inner, stage_of(blend)
-        super().__init__(*children, scalars=scalars, keywords=["weight"], traits=Trait.GATES)
+        scalars |= {f"{name}_weight": Scalar(shared=True) for name in names}
+        children = inner, *map(_running_mean, ["gradient", *names])
+        traits = Trait.GATES | Trait.POOLS
+        super().__init__(*children, scalars=scalars, keywords=["weight"], traits=traits)
 
     def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
         window = ctx.load("window")
@@ -56,6 +66,10 @@ class Accumulate(WholeTreeStage):
         if "value" in self.passes_on and (value := ctx.keyword("value", None)) is not None:
             new["value"] = keywords["value"] = _blend(value, window["value"], share, is_fresh)[0]
         ctx.store("window", new)
+        for child, each in enumerate(self.averaged, 2):
+            keywords |= _mean_keyword(
+                child, each, weight, copy.replace(ctx, salt=window["seen"]), is_fresh
+            )
         ctx = copy.replace(ctx, gate=gate, keywords={**ctx.keywords, **keywords})
         return execute_child(0, means, ctx, when=closes & (total != 0), lazily=True)
 
@@ -84,12 +98,35 @@ def _means(updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
     return means, Gate(ctx.gate.is_open, trains)
 
 
+def _mean_keyword(
+    child: int, keyword: Keyword, weight: Array, ctx: Context, is_fresh: Array
+) -> dict[str, PyTree]:
+    """A tree's mean over those calls of the window that brought one, and whether any did."""
+    name, given = keyword.name, trees.present(ctx.keyword(keyword.name, None))
+    weight = jnp.where(ctx.keyword(keyword.only_if or "", True), weight if given else 0, 0)
+    before = jnp.where(is_fresh, 0, ctx.load(f"{name}_weight"))
+    ctx.store(f"{name}_weight", total := before + weight)
+    leaves = ctx.scope.leaves
+    if given:
+        terms = {n: leaf.gather(given) for n, leaf in leaves.items()}
+        shares = {"window_share": quotient(weight, total), "window_opens": before == 0}
+        means = execute_child(child, terms, copy.replace(ctx, keywords=shares))[0]
+    elif keyword.only_if:
+        means = ctx.state.values(ctx.scope.child(child).key(f"mean_{name}"), mirrors=True)
+    else:
+        return {}
+    by_path = {**leaf.scatter(means[n]) for n, leaf in leaves.items()}
+    said = {keyword.only_if: total != 0} if keyword.only_if else {}
+    return {name: ctx.scope.tree.mirror(by_path)} | said
+
+
 @piece
 def accumulate(tx: GradientTransformation, every: ScheduledCount) -> Stage:
     """Trains on a large batch in several small ones: `tx` runs on the mean gradient of a window.
 
     Until a window is full, updates are zero. Schedules and "step" count the steps of `tx`, not the
-    calls. If the micro-batches differ in size, give `update` each one's size as `weight=`.
+    calls. If the micro-batches differ in size, give `update` each one's size as `weight=`. The loss
+    in `value=`, and trees such as Sophia's `hessian=`, are averaged too.
 
     Args:
         every: The number of calls in a window. For a batch size that grows, give a schedule from

@@ -1,26 +1,25 @@
 """Keeping a bad gradient from reaching the parameters and the state."""
 
-import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.arguments.checks import Count, Divisor, Positive, Range
+from gradtx import trees
+from gradtx.arguments.checks import Count, Divisor, Number, Positive, Range
 from gradtx.core.context import Context, next_step
 from gradtx.core.declarations import Scalar
 from gradtx.core.pair import GradientTransformation, piece
-from gradtx.core.stage import Scope
 from gradtx.core.wrapper import Runner, Wrapper
-from gradtx.numerics import placement
-from gradtx.numerics.norms import norm
+from gradtx.numerics.norms import norm, quotient, tree_norm
 from gradtx.storage.leaves import hold
-from gradtx.storage.store import State
 from gradtx.trees import Leaves
 
 type Ratio = Annotated[float, Range("(1, inf)", scheduled=False)]
+
+_LASTING = 5  # this many high values in a row are no longer spikes
 
 
 class Guard(Wrapper):
@@ -42,17 +41,35 @@ class Guard(Wrapper):
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
         # The norm is finite only if every element is, and XLA shares it with a clip that follows.
-        ok = self.allows(runner.measure("norm", updates), runner)
+        size = runner.measure("norm", updates)
+        for is_sound in _soundness_of_keywords(runner):
+            size = jnp.where(is_sound, size, jnp.nan)
+        ok = self.allows(size, runner)
         skipped = runner.load(self.counter)
         runner.store(self.counter, jnp.where(ok, skipped, next_step(skipped)))
         return runner.run(0, updates, when=ok)
+
+
+def _soundness_of_keywords(runner: Runner) -> Iterator[Array]:
+    """Whether each keyword that the composition reads is finite. A gate holds later stages too."""
+    for name, each in runner.scope.root().stage.inputs.items():
+        arrays = trees.present(trees.arrays_only(runner.keyword(name, None)))
+        arrays = {path: x for path, x in arrays.items() if trees.is_trainable(x)}
+        if each.per_leaf:
+            own = runner.scope.leaves.items()
+            whole = {n: leaf.gather(arrays) for n, leaf in own if arrays.keys() & leaf.members}
+        if arrays:
+            size = runner.measure("norm", whole) if each.per_leaf else tree_norm(arrays)
+            is_given = runner.keyword(each.only_if, True) if each.only_if else True
+            yield jnp.isfinite(size) | jnp.logical_not(is_given)
 
 
 @piece
 def skip_nonfinite(tx: GradientTransformation) -> Wrapper:
     """Skips any step whose gradient has a NaN or an infinity. It never gives up.
 
-    Parameters and state stay exactly as they were, and `metrics` counts it in "skipped_steps".
+    Parameters and state stay exactly as they were, and `metrics` counts it in "skipped_steps". The
+    same goes for a keyword that a stage reads, such as `value=` or `hessian=`.
 
     Examples:
         >>> tx = gradtx.skip_nonfinite(gradtx.adam(0.1))
@@ -61,6 +78,28 @@ def skip_nonfinite(tx: GradientTransformation) -> Wrapper:
         (0.0, 1)
     """
     return Guard(tx, {})
+
+
+def _limit(values: Array, seen: Array, deviations: Number) -> Array:
+    """The most that the next value may be. `values` is a ring, into which `seen` were written."""
+    age = (seen - 1 - jnp.arange(len(values), dtype=seen.dtype)) % len(values)
+    count = jnp.clip(seen, 1, len(values))
+    ordered = jnp.sort(jnp.where(age < seen, values, jnp.inf))
+    low, middle, high = ordered[(count - 1) * jnp.arange(1, 4, dtype=count.dtype) // 4]
+    # The floors keep rounding errors in a level series from counting as spikes. The earlier spikes
+    # are left out of the mean and the deviation, or one would hide the next.
+    usual = (age < seen) & (values <= middle + 2 * deviations * (high - low) + 1e-4 * abs(middle))
+    shares = usual.astype(values.dtype) / jnp.sum(usual, dtype=values.dtype)
+    mean = jnp.sum(shares * values)
+    margin = deviations * jnp.maximum(norm(jnp.sqrt(shares) * (values - mean)), 1e-4 * abs(mean))
+
+    # If the latest values were all too high, that is the new level, and the margin grows with it.
+    latest = age < _LASTING
+    least, most = values.min(where=latest, initial=jnp.inf), values.max(where=latest, initial=0)
+    growth = jnp.where(mean > 0, quotient(least, mean), 1)
+    risen = least + jnp.maximum(margin * growth, jnp.minimum(most - least, abs(least)))
+    limit = jnp.where(least > mean + margin, risen, mean + margin)
+    return jnp.where((seen > 1) & (2 * seen >= len(values)), limit, jnp.inf)
 
 
 class SpikeGuard(Guard):
@@ -78,16 +117,9 @@ class SpikeGuard(Guard):
     def _is_usual(self, name: str, x: Array, runner: Runner) -> Array:
         recent = runner.load(name)
         values, seen = recent["values"], recent["seen"]
-        known, count = jnp.arange(self.window) < seen, jnp.clip(seen, 1, self.window)
-        mean = jnp.sum(values / count, where=known)
-        spread = norm(jnp.where(known, values - mean, 0)) / jnp.sqrt(count)
-        # The floor keeps rounding errors in a level series from counting as spikes.
-        limit = mean + runner.value(self.deviations) * jnp.maximum(spread, 1e-4 * jnp.abs(mean))
-        limit = jnp.where((seen > 1) & (2 * seen >= self.window), limit, jnp.inf)
-        # A spike is remembered at little over the limit. One does not hide the next, and a lasting
-        # rise soon becomes the new level.
-        kept = jnp.minimum(x, limit + jnp.where(limit == 0, jnp.inf, jnp.abs(limit) / 10))
-        new = {"values": values.at[seen % self.window].set(kept), "seen": next_step(seen)}
+        x = jnp.asarray(x, values.dtype)
+        limit = _limit(values, seen, runner.value(self.deviations))
+        new = {"values": values.at[seen % self.window].set(x), "seen": next_step(seen)}
         runner.store(name, hold(jnp.isfinite(x), new, recent))
         return jnp.isfinite(x) & (x <= limit)
 
@@ -99,11 +131,13 @@ def skip_spikes(
     """Skips a step whose gradient norm or loss jumps far above its recent range, or is not finite.
 
     One bad batch can undo many steps of a large run. `metrics` counts these in "skipped_spikes".
-    The loss is judged only if you give it to `update` as `value=`.
+    The loss is judged only if you give it to `update` as `value=`. After five high values in a row,
+    their level counts as the usual one, so a lasting rise does not stop the run.
 
     Args:
         window: How many of the latest calls make the range. Judging starts after half as many.
-        deviations: How many standard deviations above their mean a value may be.
+        deviations: How many standard deviations above their mean a value may be. Earlier spikes
+            count in neither.
 
     Examples:
         >>> tx = gradtx.skip_spikes(gradtx.sgd(1.0), window=8)
@@ -115,6 +149,8 @@ def skip_spikes(
 
 
 class LossScale(Guard):
+    loss_scale = "loss_scale"
+
     def __init__(
         self,
         inner: GradientTransformation,
@@ -129,15 +165,12 @@ class LossScale(Guard):
         self.period, self.factor, self.least = period, factor, least
 
     def receive(self, gradients: Leaves, ctx: Context) -> Leaves:
-        # Here, and not in `update`: a clip before this stage must see the true gradient, and a
-        # guard around it would keep the overflow from it.
-        scale, own = ctx.load("loss_scale"), (p for p in ctx.scope.leaves if p in gradients)
-        wide = {path: placement.widen(gradients[path]) for path in own}
-        unscaled = {path: x * (1 / scale).astype(x.real.dtype) for path, x in wide.items()}
-        ok = jnp.isfinite(ctx.measure("norm", {path: gradients[path] for path in unscaled}))
+        # Here, and not in `update`: a guard around this stage would keep the overflow from it.
+        own = {path: x for path, x in gradients.items() if path in ctx.scope.leaves}
+        scale, ok = ctx.load("loss_scale"), jnp.isfinite(ctx.measure("norm", own))
         ctx.store("loss_scale", jnp.where(ok, scale, jnp.maximum(scale / self.factor, self.least)))
         ctx.store("loss_scale_streak", jnp.where(ok, ctx.load("loss_scale_streak"), 0))
-        return unscaled
+        return {}
 
     def allows(self, size: Array, runner: Runner) -> Array:
         ok, scale = jnp.isfinite(size), runner.load("loss_scale")
@@ -177,25 +210,3 @@ def dynamic_loss_scale(
         (4.0, -3.0)
     """
     return LossScale(tx, initial_scale, period, factor, min_scale)
-
-
-class LossScaling:
-    """For a loop that differentiates the loss itself: what a composition expects of it."""
-
-    def __init__(self, root: Scope, state: State) -> None:
-        scalers = [each for each in root.walk() if isinstance(each.stage, LossScale)]
-        scales = [state[each.key("loss_scale")] for each in scalers]
-        self.scale = functools.reduce(jnp.minimum, scales) if scales else 1.0  # of the one loss
-        self._own = {
-            path: x for each, x in zip(scalers, scales, strict=True) for path in each.leaves
-        }
-        self._is_mixed = len(scalers) > 1 or 0 < len(self._own) < len(root.leaves)
-
-    def expected(self, gradients: Leaves) -> Leaves:
-        """The gradients of the scaled loss, each at the scale that its own stages divide out."""
-        if not self._is_mixed:
-            return gradients
-        return {
-            p: placement.widen(x) * (self._own.get(p, 1.0) / self.scale)
-            for p, x in gradients.items()
-        }

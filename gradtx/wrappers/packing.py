@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from gradtx.arguments.checks import Count
 from gradtx.core.context import Context
-from gradtx.core.execution import WholeTreeStage, execute_child
+from gradtx.core.execution import WholeTreeStage, execute_on_packs
 from gradtx.core.gate import Gate
 from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.stage import Scope, Stage, Trait
@@ -81,16 +81,7 @@ class Packed(WholeTreeStage):
         }
 
     def execute(self, updates: Leaves, ctx: Context) -> tuple[Leaves, Gate]:
-        leaves, inputs, absent = ctx.scope.child(0).leaves, {}, dict[str, jnp.ndarray]()
-        for name, leaf in leaves.items():
-            if name in updates:
-                inputs[name] = updates[name]
-            elif leaf.packing and not updates.keys().isdisjoint(leaf.members):
-                inputs[name] = leaf.gather(updates)
-                absent |= {path: jnp.array(False) for path in leaf.members if path not in updates}
-        result, gate = execute_child(0, inputs, ctx.at(ctx.scope, ctx.gate.only_where(absent)))
-        outer = ctx.scope.leaves
-        return {**({n: x} if n in outer else leaves[n].scatter(x)) for n, x in result.items()}, gate
+        return execute_on_packs(updates, ctx, ctx.scope.child(0))
 
 
 def _pack(name: str, members: Mapping[str, Leaf | None]) -> Leaf:

@@ -1,4 +1,6 @@
-"""L-BFGS beside SciPy's, by result and by the number of evaluations."""
+"""L-BFGS, L-BFGS-B and self-scaled Broyden beside SciPy, by result and by evaluations."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,44 +10,194 @@ import pytest
 import scipy.optimize
 
 import gradtx as g
-from tests.support import assert_close, random_tree, step
+from tests.optimizers.problems import (
+    DECAYING,
+    FEATURES,
+    LABELS,
+    PROBLEMS,
+    coupled,
+    decay_fit,
+    logistic,
+    rosenbrock,
+    wood,
+)
+from tests.support import assert_close, assert_same, random_tree, step
 
 pytestmark = pytest.mark.usefixtures("x64")
-GENERATOR = np.random.default_rng(0)
-FEATURES = GENERATOR.standard_normal((300, 20)) * np.geomspace(0.2, 5, 20)
-LABELS = np.sign(FEATURES @ GENERATOR.standard_normal(20) + 3 * GENERATOR.standard_normal(300))
 
 
-def rosenbrock(x):
-    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+def by_scipy(function, start, lower=None, upper=None):
+    bounds = scipy.optimize.Bounds(
+        -np.inf if lower is None else lower, np.inf if upper is None else upper
+    )
+    both, options = jax.jit(jax.value_and_grad(function)), dict(gtol=1e-6, ftol=0)
+    start = np.array(start, float)
+    return scipy.optimize.minimize(
+        both, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
 
 
-def logistic(w, batch=(FEATURES, LABELS)):
-    return jnp.mean(jax.nn.softplus(-batch[1] * (batch[0] @ w))) + 1e-3 * w @ w
+def watched(function, points):
+    def recording(x):
+        bits = x.view(jnp.uint32)  # the callback's thread does not have float64 switched on
+        jax.debug.callback(lambda bits: points.append(np.array(bits).view(float)), bits)
+        return function(x)
+
+    return recording
+
+
+def test_the_optimum_of_scipy_in_as_few_evaluations():
+    ours = theirs = 0
+    for name, (function, start, lower, upper) in PROBLEMS.items():
+        expected, points = by_scipy(function, start, lower, upper), []
+        tx = g.lbfgs(lower=lower, upper=upper)
+        run = g.minimize(watched(function, points), np.array(start, float), tx, steps=1000)
+        jax.effects_barrier()
+        print(f"{name}: {len(points)} evaluations; SciPy took {expected.nfev}")
+        assert run.status == "converged", name
+        assert function(run.params) == pytest.approx(expected.fun, rel=1e-8, abs=1e-8), name
+        assert len(points) == run.state["line_search"]["evaluations"] + 1
+        assert lower is None or np.all(np.array(points) >= np.array(lower)), name
+        assert upper is None or np.all(np.array(points) <= np.array(upper)), name
+        ours, theirs = ours + len(points), theirs + expected.nfev
+    print(f"In all {ours}; SciPy took {theirs}")
+    assert ours <= 1.2 * theirs
 
 
 @pytest.mark.parametrize(
-    ("function", "start"),
-    [(rosenbrock, np.array([-1.2, 1.0])), (rosenbrock, np.zeros(20)), (logistic, np.zeros(20))],
+    ("method", "name"),
+    [("bfgs", "Wood"), ("ssbfgs", "helical valley")]
+    + [("ssbroyden", name) for name in ("Rosenbrock 20", "Brown badly scaled", "flat directions")],
 )
-def test_as_good_as_scipy(function, start):
-    options = dict(gtol=1e-6, ftol=0, maxcor=10)
-    both = jax.jit(jax.value_and_grad(function))
-    expected = scipy.optimize.minimize(both, start, jac=True, method="L-BFGS-B", options=options)
-    calls = []
+def test_the_broyden_family_finds_it_too(method, name):
+    function, start, *_ = PROBLEMS[name]
+    run = g.minimize(function, np.array(start, float), g.ssbroyden(method), steps=300)
+    assert run.status == "converged" and function(run.params) < 1e-10
 
-    def counted(x):
-        jax.debug.callback(lambda: calls.append(1))
-        return function(x)
 
-    run = g.minimize(
-        counted, start, g.lbfgs(), steps=500, stop=lambda run: abs(both(run.params)[1]).max() < 1e-6
-    )
-    jax.effects_barrier()
-    print(f"{len(calls)} evaluations; SciPy took {expected.nfev}")
-    assert run.status == "stopped" and len(calls) <= 1.2 * expected.nfev
-    assert len(calls) == run.state["line_search"]["evaluations"] + 1
-    assert_close(run.params, expected.x, 1e-3)
+@pytest.mark.parametrize("method", ["ssbroyden", "ssbfgs", "bfgs"])
+def test_the_broyden_update_is_the_papers(method):
+    def parts(p):
+        return wood(jnp.append(p["a"], p["b"]))
+
+    start = {"a": np.array([-3.0, -1, -3]), "b": -1.0}
+    run = g.minimize(parts, start, g.ssbroyden(method), steps=12, record_path=True)
+    path = np.column_stack([run.history["path"]["a"], run.history["path"]["b"]])
+    grads, matrix = np.array(jax.vmap(jax.grad(wood))(path)), np.eye(4)
+    for s, y in zip(np.diff(path, axis=0), np.diff(grads, axis=0), strict=True):
+        hy = matrix @ y
+        b, h = s @ np.linalg.solve(matrix, s) / (y @ s), y @ hy / (y @ s)
+        a = h * b - 1
+        least = min(1, h * (1 - np.sqrt(a / (1 + a))))
+        theta = max((least - 1) / a, min(1 / least, (1 - b) / b)) * (method == "ssbroyden")
+        sigma, most = 1 + a * theta, min(1, 1 / b)
+        mean = sigma ** (-1 / 3)
+        tau = most * min(mean, 1 / theta) if theta > 0 else min(most * mean, sigma)
+        v = np.sqrt(y @ hy) * (s / (y @ s) - hy / (y @ hy))
+        matrix = matrix - np.outer(hy, hy) / (y @ hy) + (1 - theta) / sigma * np.outer(v, v)
+        matrix = matrix / (1 if method == "bfgs" else tau) + np.outer(s, s) / (y @ s)
+    assert_close(run.state["step/inverse_hessian"], matrix, 1e-5, atol=1e-9)
+
+
+def test_too_many_parameters_for_a_dense_matrix():
+    with pytest.raises(ValueError, match=r"1,000,000 parameters that takes 8,000\.0 GB"):
+        g.ssbroyden().init(jnp.zeros((1000, 1000)))
+
+
+def test_bounds_as_trees():
+    def loss(p):
+        return (
+            jnp.sum((p["w"] - jnp.array([-1.0, 2, 5])) ** 2) + (p["b"] - 7) ** 2 + (p["c"] + 9) ** 2
+        )
+
+    start, upper = {"w": jnp.ones(3), "b": 0.0, "c": 0.0}, {"w": [None, None, 3], "b": 4}
+    expected = {"w": jnp.array([0.0, 2, 3]), "b": 4.0, "c": -9.0}
+    box = dict(lower={"w": np.zeros(3)}, upper=upper)
+    for tx in (g.lbfgs(**box), g.packed(g.chain(g.sgd(0.3), g.project_onto_box(**box)))):
+        run = g.minimize(loss, start, tx, steps=100, gtol=1e-7)
+        assert run.converged and run.step < 100
+        assert_close(run.params, expected)
+
+
+@pytest.mark.parametrize(
+    ("box", "message"),
+    [
+        (dict(lower={"v": 0}), "'v' that the parameters lack"),
+        (dict(upper=np.ones(2)), r"shape \(2,\) for 'w'"),
+        (dict(lower=[0, 0, 0]), "'0|1|2' that the parameters lack"),
+        (dict(lower=jnp.arange(3), upper=1), "'w' exceeds"),
+        (dict(lower={"w": np.nan}), "NaN"),
+    ],
+)
+def test_bad_bounds_are_named(box, message):
+    with pytest.raises(ValueError, match=message):
+        g.minimize(lambda p: p["w"] @ p["w"], {"w": jnp.ones(3)}, g.lbfgs(**box), steps=3)
+
+
+def test_a_chain_that_would_defeat_the_search_is_refused():
+    with pytest.raises(ValueError, match=r"lbfgs\(lower="):
+        g.chain(g.lbfgs(), g.project_onto_box(0))
+    with pytest.raises(ValueError, match="add a penalty"):
+        g.chain(g.add_decayed_weights(0.1), g.skip_nonfinite(g.ssbroyden()))
+    assert_close(g.minimize(coupled, jnp.ones(2), g.lbfgs(lower=0), steps=50).params, [1.1, 0])
+
+
+def test_update_alone_comes_in_from_outside():
+    tx, points = g.lbfgs(lower=0.1, upper=0.3), []
+    loss, now = watched(lambda x: jnp.sum(jnp.log(x)), points), jnp.array([-7.7, 1e3 / 3])
+    state = tx.init(now)
+    for _ in range(4):
+        value, grad = jnp.sum(jnp.log(now)), jnp.where(now > 0, 1 / now, jnp.nan)
+        now, state = step(tx, now, state, grad, value=value, value_fn=jax.tree_util.Partial(loss))
+        assert np.all((now >= 0.1) & (now <= 0.3))
+    assert now.tolist() == [0.1, 0.1] and np.min(points) >= 0.1 and np.max(points) <= 0.3
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "steps", "status"),
+    [
+        (rosenbrock, [-1.2, 1.0], 5, "out_of_steps"),
+        (lambda x: 1e-12 * rosenbrock(x), [-1.2, 1.0], 200, "converged"),
+        (lambda x: 1e12 * rosenbrock(x), [-1.2, 1.0], 200, "converged"),
+        (lambda x: 1e6 + rosenbrock(x), [-1.2, 1.0], 200, "converged"),
+        (rosenbrock, [1.0, 1.0], 0, "converged"),
+        (lambda x: jnp.sum(2 * jax.lax.stop_gradient(x) - x), [0.5, 0.5], 200, "search_failed"),
+        (lambda x: jnp.maximum(x, -3 * x).sum(), [0.3, -0.7], 500, "search_failed"),
+    ],
+)
+def test_it_says_why_it_stopped(function, start, steps, status):
+    run = g.minimize(function, start, g.lbfgs(), steps=steps)
+    assert run.status == status and len(run.history.get("loss", ())) == run.step
+    assert not run.converged or np.allclose(run.params, 1, atol=1e-4)
+
+
+def test_a_start_that_is_not_finite():
+    with pytest.warns(RuntimeWarning, match="Diverged at step 0"):
+        assert g.minimize(jnp.log, -1.0, g.lbfgs(), steps=9).status == "diverged"
+
+
+def test_what_float32_reaches():
+    start = np.zeros(20, np.float32)
+    with jax.enable_x64(False):
+        run = g.minimize(logistic, start, g.lbfgs(), steps=2000)
+    assert run.converged and run.step < 2000
+    assert_close(run.params, by_scipy(logistic, start).x, 0, atol=1e-3)
+
+
+def test_under_vmap_with_bounds_of_their_own():
+    def fit(observed, most):
+        tx = g.lbfgs(lower=0, upper=jnp.array([3, most, 1]))
+        return g.minimize(
+            functools.partial(decay_fit, observed=observed), jnp.full(3, 0.1), tx, steps=99
+        )
+
+    observed, most = np.outer([1, 0.5, np.nan], DECAYING), np.array([1.0, 2, 2])
+    runs = jax.jit(jax.vmap(fit))(observed, most)
+    assert runs.status.tolist() == ["converged", "converged", "diverged"]
+    assert_same(runs.converged, jax.jit(lambda runs: runs.converged)(runs))
+    for at in (0, 1):
+        loss = functools.partial(decay_fit, observed=observed[at])
+        assert_close(runs.params[at], by_scipy(loss, [0.1] * 3, 0, [3, most[at], 1]).x)
 
 
 def test_each_step_meets_the_strong_wolfe_conditions():
