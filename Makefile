@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 AUDIT_VENV ?= .venv-audit
 
-.PHONY: demo test optax-tests lint benchmark audit gpu gpu-tests docs notebooks
+.PHONY: demo test pairs optax-tests lint benchmark audit gpu gpu-tests docs notebooks
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.digits
@@ -67,3 +67,8 @@ $(VENV)/has-%: pyproject.toml
 	touch $@
 
 .PRECIOUS: $(VENV)/has-%
+
+# Every pair of pieces, which takes many hours. PAIRS=600 takes the wrappers around each other.
+PAIRS ?= all
+pairs: $(VENV)/has-dev
+	$(QUICK) PAIRS=$(PAIRS) $(BIN)/python -m pytest -q -n auto tests/pairs

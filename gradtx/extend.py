@@ -28,14 +28,15 @@ from gradtx.matrices.axes import Axes, AxesBySelector
 from gradtx.matrices.batches import largest_rows, polar
 from gradtx.matrices.routing import route
 from gradtx.numerics.derivatives import without_derivative
-from gradtx.numerics.norms import bounded, norm, quotient, root, square
-from gradtx.numerics.placement import filled, widen
+from gradtx.numerics.norms import bounded, largest, norm, quotient, root, square
+from gradtx.numerics.placement import filled, replicated, widen
 from gradtx.numerics.xla import stored, unfused
 from gradtx.selectors import Selector
 from gradtx.trees import Leaves
 
-__all__ = ["norm", "square", "root", "quotient", "bounded", "widen", "filled", "next_step"]
+__all__ = ["norm", "largest", "square", "root", "quotient", "bounded", "without_derivative"]
+__all__ += ["widen", "filled", "replicated", "next_step"]
 __all__ += ["Axes", "route", "polar", "largest_rows", "stored", "unfused", "composition"]
-__all__ += ["Box", "at_the_end", "without_derivative", "Range", "checked", "is_concrete", "is_zero"]
+__all__ += ["Box", "at_the_end", "Range", "checked", "is_concrete", "is_zero"]
 __all__ += ["Finite", "NonNegative", "Positive", "Fraction", "Decay", "Limit", "Factor", "Divisor"]
 __all__ += ["Steps", "Count", "Number", "Leaves", "Selector", "AxesBySelector"]

@@ -34,6 +34,7 @@ OPTIMIZERS = {name: getattr(g, name) for name in PLAIN.split()} | {
     "soap": functools.partial(g.soap, refresh_every=2, max_dim=8),
     "shampoo": functools.partial(g.shampoo, refresh_every=2, max_dim=8),
     "lbfgs": functools.partial(g.lbfgs, memory_size=2, linesearch=None),
+    "ssbroyden": functools.partial(g.ssbroyden, linesearch=None),
     "galore": functools.partial(g.contrib.galore, rank=2, base_optimizer=g.scale_by_adam(eps=0.1)),
     "sophia": g.contrib.sophia,
     "dadapt_adamw": functools.partial(g.contrib.dadapt_adamw, estim_lr0=1.0),
@@ -42,6 +43,7 @@ OPTIMIZERS = {name: getattr(g, name) for name in PLAIN.split()} | {
     "lookahead": lambda rate: g.lookahead(g.adam(rate), 2, 0.5),
     "schedule_free": lambda rate: g.schedule_free(g.sgd(rate), rate),
 }
+NO_DERIVATIVE = {"soap", "galore"}  # numerics/test_derivatives.py checks that they refuse one
 MATRIX = {"muon", "dion3", "soap", "shampoo"}
 SHAPES = {"kernel": (8, 12), "bias": (12,)}
 RATE, STEPS = 0.05, 4
@@ -166,6 +168,8 @@ def test_extreme_gradients_stay_finite_with_finite_derivatives(name):
     @jax.jit
     def run(sizes):
         sized = jax.tree.map(lambda x: (x.T * sizes).T, stream)
+        if name in NO_DERIVATIVE:
+            return scan(tx, params, sized, **EXTRA), [()]
         return jax.jvp(lambda s: scan(tx, params, s, **EXTRA), (sized,), (stream,))
 
     assert_finite(run(jnp.array([1e-30, 1e20, 1.0, 0.0]))[0])
@@ -175,7 +179,7 @@ def test_extreme_gradients_stay_finite_with_finite_derivatives(name):
 
 def test_packed_and_compressed(name):
     tx = OPTIMIZERS[name](RATE)
-    if name == "lbfgs":
+    if name in ("lbfgs", "ssbroyden"):
         for wrap in (g.packed, functools.partial(g.compress, storage="int8")):
             with pytest.raises(ValueError, match="L-BFGS"):
                 wrap(tx)

@@ -90,3 +90,19 @@ def test_peak_can_be_traced(at_peak):
     values, slopes = jax.vmap(jax.value_and_grad(at_peak))(jnp.array([0.0, 2.0]))
     assert_close(values, [0, 2])
     assert_close(slopes, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        g.warmup_cosine_decay_schedule(0, -1, 1, 9),
+        g.cosine_decay_schedule(1.0, 9, alpha=-0.1),
+        g.join_schedules([g.constant_schedule(1.0), g.linear_schedule(1.0, -1.0, 4)], [3]),
+    ],
+)
+def test_a_schedule_stays_in_its_arguments_range(schedule):
+    with pytest.raises(
+        ValueError, match=r"learning_rate must be a number in \[0, inf\).* goes to -"
+    ):
+        g.sgd(schedule)
+    assert g.scale_by_schedule(schedule)

@@ -19,24 +19,19 @@ class Snapshot:
 
     def __init__(self, objects: Iterable[object]) -> None:
         self._found: list[object] = []
-        self._seen: dict[tuple[int, frozenset[str]], object] = {}
-        for each in objects:
-            self._add(each, frozenset())
-
-    def _add(self, x: object, names: frozenset[str]) -> None:
-        """`names` are those in the code that reads `x`, which matter if it is a module."""
-        if isinstance(x, _PLAIN):
-            self._found.append(repr(x))
-        elif isinstance(x, np.ndarray):
-            self._found.append(x.tobytes())
-        elif isinstance(x, jax.Array):
-            self._found.append(x)
-        elif (place := (id(x), names if inspect.ismodule(x) else frozenset())) not in self._seen:
-            self._seen[place] = x
-            self._found.append(x if callable(x) and not inspect.ismethod(x) else type(x))
-            names = _names_in(x.__code__) if inspect.isfunction(x) else names
-            for part in _parts(x, names):
-                self._add(part, names)
+        # With each object go the names in the code that reads it, which matter if it is a module.
+        waiting, seen = [(each, frozenset[str]()) for each in objects], {}
+        while waiting:
+            x, names = waiting.pop()
+            if isinstance(x, _PLAIN):
+                self._found.append(repr(x))
+            elif isinstance(x, np.ndarray | jax.Array):
+                self._found.append(x.tobytes() if isinstance(x, np.ndarray) else x)
+            elif (place := (id(x), inspect.ismodule(x) and names)) not in seen:
+                seen[place] = x
+                self._found.append(x if callable(x) and not inspect.ismethod(x) else type(x))
+                names = _names_in(x.__code__) if inspect.isfunction(x) else names
+                waiting += [(part, names) for part in _parts(x, names)]
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -84,6 +79,6 @@ def _parts(x: object, names: frozenset[str]) -> Iterator[object]:
             yield from (*x.__bases__, *vars(x).values())
     elif (call := getattr(x, "call", None)) and not _is_users(type(x).__module__):
         yield from (call.function, call.arguments)  # a pair or a schedule of gradtx's
-    elif _is_users(type(x).__module__) or hasattr(x, "__dict__"):
-        slots = (getattr(x, name, None) for name in getattr(x, "__slots__", ()))
+    else:
+        slots = (getattr(x, name, None) for name in getattr(type(x), "__slots__", None) or ())
         yield from (type(x), *getattr(x, "__dict__", {}).values(), *slots)

@@ -37,6 +37,8 @@ class Box:
             return jnp.broadcast_to(jnp.asarray(x, placement.wide(kind.dtype)), kind.shape)
 
         for path in (paths := list(paths)):
+            if jnp.iscomplexobj(tree.leaves[path]):
+                raise TypeError(f"{path!r} is complex, so it cannot be kept between bounds.")
             low, high = lower[path], upper[path]
             is_known = not any(isinstance(x, jax.core.Tracer) for x in (low, high))
             if is_known and not np.all(np.less_equal(low, high)):

@@ -139,7 +139,8 @@ class RuleCall:
         if statistic.kind == "sum":
             return jnp.sum(x.real, axes, keepdims=axes is not None)
         if statistic.kind == "max":
-            return jnp.max(jnp.abs(x), axes, keepdims=axes is not None)
+            top = norms.largest(jnp.abs(x), tuple(range(x.ndim)) if axes is None else axes)
+            return jnp.expand_dims(top, axes or ())
         # A parameter's norm needs no gradient, so it is never cut into layers.
         with placement.by_layer(
             placement.by_layer.value and (statistic.of != "param" or bool(axes))

@@ -69,7 +69,7 @@ class Context:
     def load(self, name: str) -> PyTree:
         """One of the stage's scalars."""
         key = self.scope.scalar_key(name)
-        value = jax.tree.map(placement.whole, self.state.load(key))
+        value = jax.tree.map(placement.replicated, self.state.load(key))
         return vectors.for_whole_tree(value, key, self.state.state, self.scope.tree)
 
     def store(self, name: str, value: PyTree) -> None:

@@ -77,6 +77,7 @@ def init(stage: Stage, params: PyTree) -> State:
     stepped = {path: scope.leaves[path] for path in _steps(scope, None)}
     state = {STEP: jnp.zeros((), jnp.int32)} | initial_masters(tree, values, stepped)
     state |= initial_state(scope.replace(keeps_params=False), values)
+    LossScaling(scope, state)  # refuses two scales for one parameter
     return placement.beside(dict(sorted(state.items())), next(iter(values.values()), None))  # type: ignore[no-any-return]
 
 

@@ -38,8 +38,8 @@ jax.tree_util.register_static(_Operand)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Nested:
-    """A transformation among the arguments of another, with operands in it."""
+class _Template:
+    """The call that built a transformation, with operands among its arguments."""
 
     call: Call
 
@@ -61,18 +61,18 @@ def _ranges(function: Function) -> dict[str, str]:
 
 
 class EagerStep:
-    def __init__(self, call: Call, update: Function, call_of: CallOf) -> None:
-        """`update` is the uncompiled step. `call_of` gives the call that built a native pair."""
+    def __init__(self, tx: PyTree, call_of: CallOf) -> None:
+        """`call_of` gives the call that built a pair of gradtx's."""
         self._numbers: list[float] = []
         self._schedules: list[Schedule] = []
-        self._call_of, self._update = call_of, update
-        self._template = self._lifted(call) if is_own(call.function) else call
-        self._snapshot: Snapshot | None = None
+        self._call_of, self._snapshot = call_of, Snapshot([])
+        self._template = self._lifted(tx)
+        self._is_shared = is_value(self._template)
 
-    def _lifted(self, call: Call) -> Call:
-        def nested(x: object) -> object:
-            inner = self._call_of(x)
-            return _Nested(self._lifted(inner)) if inner and is_own(inner.function) else x
+    def _lifted(self, tx: PyTree) -> PyTree:
+        """The template of one of gradtx's own pieces. A user's piece is never built again."""
+        if not ((call := self._call_of(tx)) and is_own(call.function)):
+            return tx
 
         def lifted(name: str, x: PyTree) -> PyTree:
             interval = _ranges(call.function).get(name)
@@ -82,23 +82,23 @@ class EagerStep:
             if interval in _AMOUNTS and isinstance(x, float) and 1e-30 < x < 1e30:
                 self._numbers.append(x)
                 return _Operand(len(self._numbers) - 1, is_schedule=False)
-            return _mapped(nested, x)
+            return _mapped(self._lifted, x)
 
-        return call.with_arguments({n: lifted(n, x) for n, x in call.arguments.items()}, False)
+        arguments = {name: lifted(name, x) for name, x in call.arguments.items()}
+        return _Template(call.with_arguments(arguments, checks=False))
 
-    def __call__(self, grads: PyTree, state: State, *others: PyTree) -> tuple[PyTree, State]:
+    def bound(self, state: State) -> Function:
+        """The step for this call, which takes what `driver.update` does after the stage."""
         clocks = _clocks(state) if self._schedules else []
         values = [[each(step) for step in clocks] for each in self._schedules]
-        arguments = np.array(self._numbers), values, grads, state, *others
-        if self._template.is_value:
-            return _shared_step(self._template)(*arguments)  # type: ignore[no-any-return]
-        if self._snapshot != Snapshot([_Nested(self._template)]):
-            has_operands = self._numbers or self._schedules
-            self._compiled = _step(self._template, None if has_operands else self._update)
-            result = self._compiled(*arguments)
-            self._snapshot = Snapshot([_Nested(self._template)])  # tracing may change it too
-            return result  # type: ignore[no-any-return]
-        return self._compiled(*arguments)  # type: ignore[no-any-return]
+        if self._is_shared:
+            self._compiled = _shared_step(self._template)
+        elif self._snapshot != Snapshot([self._template]):
+            self._compiled = _step(self._template, self._remember)
+        return functools.partial(self._compiled, np.array(self._numbers), values)
+
+    def _remember(self) -> None:
+        self._snapshot = Snapshot([self._template])
 
 
 def _clocks(state: Mapping[str, PyTree]) -> list[jax.Array]:
@@ -107,7 +107,7 @@ def _clocks(state: Mapping[str, PyTree]) -> list[jax.Array]:
     return [jnp.asarray(trees.unboxed(state[key])) for key in own]
 
 
-def _step(template: Call, update: Function | None = None) -> Function:
+def _step(template: PyTree, after_tracing: Callable[[], None] = lambda: None) -> Function:
     def step(
         numbers: jax.Array, values: Sequence[PyTree], grads: PyTree, state: State, *others: PyTree
     ) -> tuple[PyTree, State]:
@@ -117,17 +117,16 @@ def _step(template: Call, update: Function | None = None) -> Function:
                 value = jnp.where(step == clock, other, value)
             return value
 
-        def filled(x: object) -> object:
+        def filled(x: object) -> PyTree:
             if isinstance(x, _Operand):
                 return functools.partial(at, x.index) if x.is_schedule else numbers[x.index]
-            if isinstance(x, _Nested):
-                return x.call.with_arguments(_mapped(filled, x.call.arguments), True).run()
+            if isinstance(x, _Template):
+                return x.call.with_arguments(_mapped(filled, x.call.arguments), checks=True).run()
             return x
 
-        if update:
-            return update(grads, state, *others)  # type: ignore[no-any-return]
-        stage = filled(_Nested(template)).update.stage  # type: ignore[attr-defined]
-        return driver.update(stage, grads, state, *others)
+        result = driver.update(filled(template).update.stage, grads, state, *others)
+        after_tracing()  # which may have changed what the user's functions read
+        return result
 
     return jax.jit(step)
 

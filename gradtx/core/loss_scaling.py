@@ -19,6 +19,8 @@ class LossScaling:
         self.scale = functools.reduce(jnp.minimum, scales) if scales else 1.0  # of the one loss
         pairs = zip(scalers, scales, strict=True)
         self._own = {path: x for (each, _), x in pairs for path in each.leaves}
+        if len(self._own) < sum(len(each.leaves) for each, _ in scalers):
+            raise ValueError("A parameter is under dynamic_loss_scale twice. Leave one out.")
         self._is_mixed = len(scalers) > 1 or 0 < len(self._own) < len(root.leaves)
 
     def expected(self, gradients: Leaves) -> Leaves:

@@ -102,12 +102,12 @@ class Update(Half):
         )
         # Under a trace the user's functions may read tracers, so nothing compiled is used again.
         if is_eager() and all(map(trees.is_array, jax.tree.leaves(keywords))):
-            return self._compiled(*arguments)  # type: ignore[no-any-return]
+            return self._eager.bound(state)(*arguments)  # type: ignore[no-any-return]
         return driver.update(self.stage, *arguments)
 
     @functools.cached_property
-    def _compiled(self) -> Function:
-        return EagerStep(self.call, functools.partial(driver.update, self.stage), _call_of)
+    def _eager(self) -> EagerStep:
+        return EagerStep(GradientTransformation(Init(self.call, self.stage), self), _call_of)
 
 
 def _call_of(tx: object) -> Call | None:

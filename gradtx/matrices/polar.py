@@ -35,7 +35,7 @@ def _rational_step(r: Array, eye: Array, a: float, b: float, c: float) -> tuple[
 def _normalized(x: Array, dtype: DTypeLike) -> Array:
     """`x` in `dtype`, at a size at which its Gram matrix neither overflows nor loses digits."""
     if dtype == x.dtype:
-        return x / one_if_zero(jnp.max(jnp.abs(x), (-2, -1), keepdims=True))
+        return x / one_if_zero(lax.stop_gradient(jnp.max(jnp.abs(x), (-2, -1), keepdims=True)))
     return (x / one_if_zero(norm(x, (-2, -1))) * _UNIT).astype(dtype)
 
 

@@ -39,6 +39,22 @@ def _root_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     return y, tangents[0].real * quotient(0.5, y)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def largest(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The maximum of numbers from 0 up, along `axes`."""
+    return jnp.max(x, axes)
+
+
+@largest.defjvp
+def _largest_jvp(
+    axes: tuple[int, ...], primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    # JAX looks for an equal element. XLA may compute it again with other rounding, which gives NaN.
+    top = largest(*primals, axes)
+    is_top = primals[0] >= jnp.expand_dims(top, axes) * (1 - 8 * jnp.finfo(top.dtype).eps.item())
+    return top, jnp.mean(tangents[0], axes, where=is_top)
+
+
 def one_if_zero(x: jax.Array) -> jax.Array:
     return lax.select(x == 0, lax.full_like(x, 1), x)
 

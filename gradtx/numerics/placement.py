@@ -77,7 +77,7 @@ def conform(new: PyTree, old: ArrayLike) -> PyTree:
     return new
 
 
-def whole(x: jax.Array) -> jax.Array:
+def replicated(x: jax.Array) -> jax.Array:
     """`x` on every device, if Explicit mesh axes would refuse to slice or join it otherwise."""
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):

@@ -11,13 +11,25 @@ from gradtx.transforms.projection import Bounds, project_onto_box
 from gradtx.transforms.quasi_newton import scale_by_lbfgs
 from gradtx.transforms.scaling import scale, scale_by_learning_rate
 
+type Search = GradientTransformation | str | None
+
+
+def _rate(learning_rate: NonNegative | None) -> GradientTransformation:
+    return scale(-1.0) if learning_rate is None else scale_by_learning_rate(learning_rate)
+
+
+def _searched(step: GradientTransformation, linesearch: Search) -> GradientTransformation:
+    if linesearch == "wolfe":
+        return wolfe_line_search(step)
+    return step if linesearch is None else chain(step, linesearch)  # type: ignore[arg-type]
+
 
 @piece
 def lbfgs(
     learning_rate: NonNegative | None = None,
     memory_size: Count = 10,
     scale_init_precond: bool = True,
-    linesearch: GradientTransformation | str | None = "wolfe",
+    linesearch: Search = "wolfe",
     *,
     lower: Bounds = None,
     upper: Bounds = None,
@@ -44,22 +56,22 @@ def lbfgs(
         >>> run.status, float(run.params)
         ('converged', 2.0)
     """
-    rate = scale(-1.0) if learning_rate is None else scale_by_learning_rate(learning_rate)
     if lower is None and upper is None:
-        step = chain(scale_by_lbfgs(memory_size, scale_init_precond), rate)
-        if linesearch == "wolfe":
-            return wolfe_line_search(step)
-        return step if linesearch is None else chain(step, linesearch)  # type: ignore[arg-type]
+        step = chain(scale_by_lbfgs(memory_size, scale_init_precond), _rate(learning_rate))
+        return _searched(step, linesearch)
     if linesearch not in ("wolfe", None):
         raise ValueError(f"{linesearch} would leave the bounds. Use linesearch='wolfe'.")
     box = project_onto_box(lower, upper)
-    step = scale_by_lbfgsb(memory_size, scale_init_precond, box, rate)
+    step = scale_by_lbfgsb(memory_size, scale_init_precond, box, _rate(learning_rate))
     return wolfe_line_search(step, box) if linesearch else chain(step, box)
 
 
 @piece
 def ssbroyden(
-    method: Literal["ssbroyden", "ssbfgs", "bfgs"] = "ssbroyden", max_size: Count = 20_000
+    learning_rate: NonNegative | None = None,
+    method: Literal["ssbroyden", "ssbfgs", "bfgs"] = "ssbroyden",
+    linesearch: Search = "wolfe",
+    max_size: Count = 20_000,
 ) -> GradientTransformation:
     """Self-scaled Broyden (Urbán et al., 2025): high accuracy for a few thousand parameters.
 
@@ -68,9 +80,11 @@ def ssbroyden(
 
     s is the last step, y the change in the gradient, and v = √(yᵀ H y) · (s / yᵀ s - H y / yᵀ H y).
     Unlike `lbfgs`, it forgets no step, so it goes on where that stalls, as it does for a
-    physics-informed network. Use float64. It has the line search of `lbfgs`.
+    physics-informed network. Use float64.
 
     Args:
+        learning_rate: Scales the step before the search. `None` means 1.
+        linesearch: As in `lbfgs`.
         method: "ssbroyden" chooses τ and φ at each step. "ssbfgs" keeps φ at 1, and "bfgs" τ too.
         max_size: More parameters than this are an error, since H holds their number squared.
 
@@ -79,4 +93,4 @@ def ssbroyden(
         >>> run.status, round(float(run.params), 4)
         ('converged', 3.0)
     """
-    return wolfe_line_search(chain(scale_by_broyden(method, max_size), scale(-1.0)))
+    return _searched(chain(scale_by_broyden(method, max_size), _rate(learning_rate)), linesearch)

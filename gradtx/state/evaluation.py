@@ -33,7 +33,7 @@ def eval_params(state: State, params: PyTree) -> PyTree:
     masters, chosen = trees.present(state[keys.MASTER]), {}
     for marked in keys.evaluations(state):
         (weights,), key = trees.present(state[marked]).values(), keys.companion(marked, "")
-        weights = placement.whole(placement.on_device(weights))
+        weights = placement.replicated(placement.on_device(weights))
         # The state's own tree, since NNX may be given a whole model of which a part trains.
         whole = tree if state[key] is None else Tree(state[key])
         positions = vectors.own_positions(marked, state) or whole.positions

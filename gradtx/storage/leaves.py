@@ -57,7 +57,7 @@ class Leaf:
         if self.packing is None:
             return values[self.members[0]]
         arrays = [
-            placement.whole(placement.cast(values[path], self.dtype))
+            placement.replicated(placement.cast(values[path], self.dtype))
             if path in values
             else jnp.zeros(shape, self.dtype)
             for path, shape in zip(self.members, self.member_shapes, strict=True)

@@ -7,22 +7,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import Runner, Scalar, Wrapper, piece
-from gradtx.extend import Leaves, next_step, quotient, widen
+from gradtx.extend import Leaves, next_step, quotient, root, widen
 from gradtx.transforms.quasi_newton import QuasiNewton
-from gradtx.transforms.vectors import joined, matmul, parted, whole_and_real
+from gradtx.transforms.vectors import joined, length, matmul, parted, whole
 
 METHODS = ("ssbroyden", "ssbfgs", "bfgs")
 
 
 def _identity(most: int, params: Leaves) -> Array:
-    size = sum(x.size for x in params.values())
+    size = length(params)
     if size > most:
-        gigabytes = size**2 * max(widen(x).dtype.itemsize for x in params.values()) / 1e9
+        gigabytes = size**2 * max(widen(x).real.dtype.itemsize for x in params.values()) / 1e9
         raise ValueError(
             f"ssbroyden keeps a dense matrix, and for {size:,} parameters that takes "
             f"{gigabytes:,.1f} GB. Use lbfgs, or raise max_size from {most:,}."
         )
-    return jnp.eye(size)
+    return jnp.eye(max(size, 1))
 
 
 def _weights(method: str, b: Array, h: Array, size: int) -> tuple[Array, Array]:
@@ -31,8 +31,8 @@ def _weights(method: str, b: Array, h: Array, size: int) -> tuple[Array, Array]:
     if method != "ssbroyden" or size == 1:
         return (one if method == "bfgs" else shrinks), one
     a = jnp.maximum(h * b - 1, 0)  # it is negative only by rounding
-    least = jnp.minimum(1, h / (1 + a) / (1 + jnp.sqrt(a / (1 + a))))
-    theta = jnp.maximum(quotient(least - 1, a, -jnp.inf), jnp.minimum(1 / least, 1 / b - 1))
+    least = jnp.minimum(1, h / (1 + a) / (1 + root(a / (1 + a))))
+    theta = jnp.maximum(quotient(least - 1, a, -1), jnp.minimum(1 / least, 1 / b - 1))
     sigma = 1 + a * theta
     mean = sigma ** (1 / (1 - size))
     tau = jnp.where(
@@ -47,11 +47,13 @@ class Broyden(QuasiNewton):
     def __init__(self, method: str, max_size: int) -> None:
         matrix = Scalar(functools.partial(_identity, max_size), from_params=True)
         scalars = {"inverse_hessian": matrix, "secants": {"calls": 0, "used": 0}}
-        super().__init__(whole_and_real(), scalars=scalars)
+        super().__init__(whole(), scalars=scalars)
         self.method = method
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
         updates, params = runner.run(2, jax.tree.map(widen, updates)), runner.params()
+        if not updates:
+            return {}
         matrix, known = runner.load("inverse_hessian"), runner.load("secants")
         last = self.secant(updates, runner, known["calls"])
         g, s, y = (joined(x, params).astype(runner.dtype) for x in (updates, last.move, last.turn))
@@ -61,11 +63,12 @@ class Broyden(QuasiNewton):
         # The move was a multiple of H times the gradient before it. That gives sᵀ H⁻¹ s.
         slope = jnp.sum(s * before)
         sbs = slope * quotient(slope, jnp.sum(before * (hg - hy)))
-        b, h = (quotient(x, last.curvature, 1) for x in (sbs, yhy))
+        is_known = last.is_usable & (yhy > 0) & (sbs > 0)
+        b, h = (jnp.where(is_known, quotient(x, last.curvature), 1) for x in (sbs, yhy))
         tau, phi = _weights(self.method, b, h, len(g))
         v = quotient(s, last.curvature) - quotient(hy, yhy)
         factors = jnp.stack([-quotient(1, tau * yhy), phi * yhy / tau, quotient(1, last.curvature)])
-        learns = last.is_usable & (yhy > 0) & (tau > 0) & jnp.isfinite(factors.sum() / tau)
+        learns = is_known & (tau > 0) & jnp.isfinite(factors.sum() / tau)
         forgets = last.starts_again | ~(jnp.sum(g * hg) >= 0)
 
         keeps, learns = jnp.where(learns, 1 / tau, 1), learns & ~forgets

@@ -17,6 +17,7 @@ from gradtx.extend import (
     Steps,
     bounded,
     filled,
+    largest,
     quotient,
     root,
     square,
@@ -114,7 +115,7 @@ def scale_by_axis_maxima(eps: NonNegative) -> GradientTransformation:
     def rule(g: Array, maxima: list[Array], eps: Number) -> tuple[Array, list[Array]]:
         covers = map(lax.expand_dims, maxima, others(g), strict=False)
         s = _limited(functools.reduce(jnp.minimum, covers) + square(g))
-        return over_root(bounded(g, 2**32), s, 0.0, eps), [jnp.max(s, axes) for axes in others(g)]
+        return over_root(bounded(g, 2**32), s, 0.0, eps), [largest(s, axes) for axes in others(g)]
 
     maxima = Buffer(lambda p: [_zeros(p, *axes) for axes in others(p)], "other")
     return leafwise(rule, {"maxima": maxima}, makes_step=False, eps=eps)

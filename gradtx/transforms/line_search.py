@@ -87,6 +87,12 @@ def _search(
     return lax.while_loop(lambda s: ~s.done & (s.evaluations < _MOST_EVALUATIONS), step, first)
 
 
+def _share(u: Array, below: Array, above: Array) -> Array:
+    """How much of the way to a bound a step goes. From outside, infinity: there is no search."""
+    is_outside = (below > 0) | (above < 0)
+    return jnp.where(is_outside, jnp.inf, quotient(u, jnp.where(u > 0, above, below)))
+
+
 class LineSearch(Wrapper):
     """Child 2 proposes the step. Child 3 keeps it within bounds, if there are any."""
 
@@ -112,19 +118,25 @@ class LineSearch(Wrapper):
         step, params = runner.run(2, first), runner.params(first)
         scalar = functools.partial(jnp.asarray, dtype=runner.dtype)
 
+        def room(side: float) -> Leaves:
+            return runner.run(3, {path: jnp.full_like(u, side) for path, u in step.items()})
+
+        box = (room(-jnp.inf), room(jnp.inf)) if self.is_bounded else None
+
         def taken(size: Array) -> Leaves:
             # `where`, since a step that is not taken may hold NaN.
-            return runner.run(
-                3, {p: jnp.where(size > 0, times(u, size), 0) for p, u in step.items()}
-            )
+            moves = {path: jnp.where(size > 0, times(u, size), 0) for path, u in step.items()}
+            return jax.tree.map(jnp.clip, moves, *box) if box else moves
 
         def evaluate(size: Array) -> tuple[_Point, Leaves]:
             value, gradient = runner.value_and_grad(jax.tree.map(jnp.add, params, taken(size)))
             return _Point(size, value, dot(gradient, step, runner)), gradient
 
         start = _Point(scalar(0), scalar(runner.keyword("value")), dot(first, step, runner))
-        longest = self._longest(step, runner) if self.is_bounded else scalar(jnp.inf)
-        search = _search(evaluate, start, first, longest)
+        longest = (
+            1 / runner.measure("max", jax.tree.map(_share, step, *box)) if box else scalar(jnp.inf)
+        )
+        search = _search(evaluate, start, first, scalar(longest))
         result = taken(search.best.size)
         runner.run(0, search.gradient)
         runner.run(1, jax.tree.map(jnp.add, params, result))
@@ -132,15 +144,6 @@ class LineSearch(Wrapper):
         found = {"value": search.best.value, "size": search.best.size, "evaluations": evaluations}
         runner.store("line_search", found)
         return result
-
-    def _longest(self, step: Leaves, runner: Runner) -> Array:
-        """The size at which the step meets a bound. From outside the bounds it is 0: no search."""
-        room = runner.run(3, {p: jnp.where(u == 0, 0, u * jnp.inf) for p, u in step.items()})
-        back = runner.run(3, jax.tree.map(jnp.zeros_like, step))
-        shares = {
-            p: jnp.where(back[p] == 0, quotient(u, room[p]), jnp.inf) for p, u in step.items()
-        }
-        return (1 / runner.measure("max", shares)).astype(runner.dtype)
 
 
 @piece

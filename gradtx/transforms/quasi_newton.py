@@ -67,7 +67,7 @@ class QuasiNewton(Wrapper):
         inverse, scale = quotient(1, curvature), quotient(quotient(curvature, length), length)
         # A pair without positive curvature would make the estimate indefinite.
         is_usable = (calls > 0) & (scale > 0) & (inverse > 0) & jnp.isfinite(inverse * scale)
-        stood_still = runner.measure("max", move) == 0
+        stood_still = dot(move, move, runner) == 0
         first_scale = jnp.minimum(1, quotient(1, runner.measure("norm", gradients)))
         return Secant(move, turn, curvature, scale, is_usable, stood_still, first_scale)
 

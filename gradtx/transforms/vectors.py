@@ -6,31 +6,42 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import GradientTransformation, leafwise
-from gradtx.extend import Leaves
+from gradtx.extend import Leaves, filled, replicated
 
 # An accelerator's default, TF32 or bfloat16, is too coarse for curvatures.
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def whole_and_real() -> GradientTransformation:
+def whole() -> GradientTransformation:
     """Passes its input through. As a rule for whole arrays, it refuses one device's shard."""
 
-    def joined_into_one_vector(g: Array) -> Array:
-        if jnp.iscomplexobj(g):
-            raise TypeError("This optimizer needs real parameters. Split a complex one in two.")
+    def one_vector_of_all_parameters(g: Array) -> Array:
         return g
 
-    return leafwise(joined_into_one_vector, makes_step=False)
+    return leafwise(one_vector_of_all_parameters, makes_step=False)
+
+
+def _reals(x: Array) -> Array:
+    return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+
+
+def length(leaves: Leaves) -> int:
+    return sum(x.size * (1 + jnp.iscomplexobj(x)) for x in leaves.values())
 
 
 def joined(leaves: Leaves, like: Leaves, rows: tuple[int, ...] = ()) -> Array:
-    """The leaves at the paths of `like`, end to end. A missing one is zeros."""
+    """The leaves at the paths of `like`, end to end, as real numbers. A missing one is zeros."""
     parts = (leaves[p] if p in leaves else jnp.zeros_like(x) for p, x in sorted(like.items()))
-    return jnp.concatenate([x.reshape(*rows, -1) for x in parts], -1)
+    return jnp.concatenate([_reals(replicated(x)).reshape(*rows, -1) for x in parts], -1)
 
 
 def parted(vector: Array, like: Leaves) -> Leaves:
     """The inverse of `joined`."""
+
+    def shaped(x: Array, like: Array) -> Array:
+        x = lax.complex(x[::2], x[1::2]) if jnp.iscomplexobj(like) else x
+        return jnp.add(x.reshape(like.shape).astype(like.dtype), filled(like, 0, like.dtype))
+
     paths = sorted(like)
-    parts = zip(paths, lax.split(vector, [like[path].size for path in paths]), strict=True)
-    return {p: x.reshape(like[p].shape).astype(like[p].dtype) for p, x in parts}
+    parts = lax.split(vector, [length({path: like[path]}) for path in paths])
+    return {path: shaped(x, like[path]) for path, x in zip(paths, parts, strict=True)}

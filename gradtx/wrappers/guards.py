@@ -53,8 +53,9 @@ class Guard(Wrapper):
 def _soundness_of_keywords(runner: Runner) -> Iterator[Array]:
     """Whether each keyword that the composition reads is finite. A gate holds later stages too."""
     for name, each in runner.scope.root().stage.inputs.items():
-        arrays = trees.present(trees.arrays_only(runner.keyword(name, None)))
-        arrays = {path: x for path, x in arrays.items() if trees.is_trainable(x)}
+        given = runner.keyword(name, None)
+        leaves = {} if callable(given) and not each.per_leaf else trees.present(given)
+        arrays = {path: jnp.asarray(x) for path, x in leaves.items() if trees.is_trainable(x)}
         if each.per_leaf:
             own = runner.scope.leaves.items()
             whole = {n: leaf.gather(arrays) for n, leaf in own if arrays.keys() & leaf.members}

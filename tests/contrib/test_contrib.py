@@ -16,8 +16,24 @@ def problem(steps=25):
     return random_tree(SHAPES, "float64"), random_tree(SHAPES, "float64", 1, steps)
 
 
-def test_galore_equals_optax():
-    params, stream = random_tree(SHAPES), random_tree(SHAPES, seed=1, steps=12)
+def test_galore_follows_the_paper(x64):
+    shapes = {"tall": (9, 5), "wide": (4, 7), "stack": (2, 6, 3)}
+    params, stream = random_tree(shapes, "float64"), random_tree(shapes, "float64", 1, 4)
+    ours = scan(g.contrib.galore(0.01, rank=2, scale=0.5, weight_decay=0.1), params, stream)[0]
+    for name, p in jax.device_get(params).items():
+        turn = (lambda x: x.mT) if p.shape[-2] > p.shape[-1] else (lambda x: x)
+        p, m, v, grads = turn(p), 0, 0, turn(np.array(stream[name]))
+        basis = np.linalg.svd(grads[0])[0][..., :2]  # on the shorter side
+        for t, low in enumerate(basis.mT @ grads, 1):
+            m, v = 0.9 * m + 0.1 * low, 0.999 * v + 0.001 * low**2
+            ratio = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+            p = p - 0.01 * (0.5 * basis @ ratio + 0.1 * p)
+        assert_close(ours[name], turn(p), 1e-9)
+
+
+def test_galore_equals_optax_on_square_matrices():
+    shapes = {"square": (6, 6), "bias": (7,)}
+    params, stream = random_tree(shapes), random_tree(shapes, seed=1, steps=12)
     options = dict(rank=2, update_proj_gap=5, scale=0.5, weight_decay=0.1)
     # Adam's first step is a sign, which would magnify the rounding errors of a diagonal matrix.
     ours = g.contrib.galore(0.01, base_optimizer=g.scale_by_adam(eps=1e-2), **options)
@@ -38,7 +54,9 @@ def test_dadapt_equals_optax(x64):
     ours, state = scan(g.contrib.dadapt_adamw(rate, **options), *problem(80), pull=3.0)
     theirs, expected = scan(optax.contrib.dadapt_adamw(rate, **options), *problem(80), pull=3.0)
     assert_close((ours, state["distance"]), (theirs, expected.estim_lr), 1e-8)
-    assert state["distance"] > 0.02 and "learning_rate" in g.metrics(state)
+    assert state["distance"] > 0.02
+    bias = (1 - 0.999**80) ** 0.5 / (1 - 0.9**80)
+    assert_close(g.metrics(state)["learning_rate"], state["distance"] * bias / (1 + 79 / 50), 0.02)
 
 
 @pytest.mark.parametrize("wrap", [lambda tx: tx, g.packed])

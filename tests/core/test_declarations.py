@@ -168,15 +168,15 @@ def test_float8_weights(dtype, wrap):
 
 def test_none_where_optax_allows_it():
     assert g.apply_updates({"a": None}, {"a": 1.0}) == {"a": None}
-    tx, params = g.chain(optax.adamw(0.1)), {"a": jnp.ones(2), "b": jnp.ones(2)}
+    tx, params = g.chain(optax.rmsprop(0.1)), {"a": jnp.ones(2), "b": jnp.ones(2)}
     _, before = tx.update(params, tx.init(params), params)
     updates, after = tx.update({"a": params["a"], "b": None}, before, params)
     assert updates["b"] is None and np.all(updates["a"] < 0)
-    assert_same(after["chain"][0].mu["b"], before["chain"][0].mu["b"])
+    assert_same(after["chain"][0].nu["b"], before["chain"][0].nu["b"])
 
 
 @pytest.mark.parametrize("params", [{}, {"a": None}, {"a": jnp.zeros(0)}, {"frozen": 1.0}])
-@pytest.mark.parametrize("make", [g.prodigy, g.polyak_sgd, g.lamb, g.muon, g.lbfgs])
+@pytest.mark.parametrize("make", [g.prodigy, g.polyak_sgd, g.lamb, g.muon, g.lbfgs, g.ssbroyden])
 def test_nothing_to_train(make, params):
     tx = g.freeze(make(1.0), lambda tree: jax.tree.map(lambda _: True, tree))
     updates = first_update(tx, params, params, value=1.0, value_fn=lambda p: 1.0)

@@ -11,7 +11,15 @@ import optax
 import pytest
 
 import gradtx as g
-from tests.support import assert_close, assert_same, first_update, random_tree, scan, updates_for
+from tests.support import (
+    assert_close,
+    assert_same,
+    first_update,
+    random_tree,
+    scan,
+    step,
+    updates_for,
+)
 
 ADAM_KEYS = {"step", "master", "learning_rate", "m/momentum", "v/second_moment"}
 ADAM_KEYS |= {"m/bias_correction", "v/bias_correction"}
@@ -183,3 +191,36 @@ def test_import_loads_no_optional_library():
     optional = {"optax", "flax", "equinox", "orbax", "matplotlib", "tqdm"}
     code = f"import sys, gradtx; print(sorted(set(sys.modules) & {optional}))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_parameters_and_gradients_in_refs():
+    tx, values = g.adamw(0.1), {"w": jnp.ones(2)}
+    expected = step(tx, values, tx.init(values), values)
+    for wrap in (lambda f: f, jax.jit):
+        params, grads = (jax.tree.map(jax.new_ref, values) for _ in range(2))
+        state = wrap(lambda params, grads: step(tx, params, tx.init(params), grads)[1])(
+            params, grads
+        )
+        assert_close((params["w"][...], state), (expected[0]["w"], expected[1]))
+
+
+def test_a_leaf_that_cannot_be_trained_is_named():
+    class Tensor:
+        shape, dtype = (2,), "float32"
+
+    with pytest.raises(TypeError, match="'w' is a Tensor"):
+        g.sgd(0.1).init({"w": Tensor()})
+    with pytest.raises(TypeError, match="'n' has dtype int32"):
+        first_update(g.sgd(0.1), {"n": 0.5}, {"n": 1})
+    with pytest.raises(ValueError, match="'b' is the integer 0"):
+        g.minimize(lambda p: p["w"] + p["b"], {"w": 1.0, "b": jnp.array(0)}, g.sgd(0.1), steps=1)
+
+
+@pytest.mark.parametrize("wrap", [g.chain, g.skip_nonfinite, lambda tx: g.compress(tx, "bfloat16")])
+def test_export_with_symbolic_shapes(wrap):
+    tx, shape = (
+        wrap(g.chain(g.clip_by_global_norm(1.0), g.adamw(0.1))),
+        jax.export.symbolic_shape("a, b"),
+    )
+    run, x = jax.jit(lambda p: step(tx, p, tx.init(p), p)[0]), jnp.arange(6.0).reshape(2, 3)
+    assert_close(jax.export.export(run)(jax.ShapeDtypeStruct(shape, "float32")).call(x), run(x))

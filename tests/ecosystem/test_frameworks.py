@@ -186,3 +186,16 @@ def test_optax_tree_map_params(dtype):
     marked = optax.tree_map_params(tx, lambda _: "like a parameter", state)
     assert set(jax.tree.leaves(marked["momentum"])) == {"like a parameter"}
     assert_same((marked["factored"], marked["step"]), (state["factored"], state["step"]))
+
+
+@pytest.mark.nnx
+def test_nnx_with_refs():
+    def trained(**defaults):
+        with nnx.var_defaults(**defaults):
+            model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+            optimizer = nnx.Optimizer(model, g.adamw(0.1), wrt=nnx.Param)
+        for _ in range(2):
+            optimizer.update(model, nnx.state(model))
+        return model.kernel[...], optimizer.opt_state["m/momentum"]["kernel"][...]
+
+    assert_close(trained(ref=True), trained(ref=False))

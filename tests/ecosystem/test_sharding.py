@@ -10,6 +10,7 @@ import sys
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
@@ -257,3 +258,26 @@ def test_two_processes():
     for output in outputs:
         numbers = [float(word) for word in output.partition("result")[2].split()[:2]]
         assert_close(numbers, [now[1]["grad_norm"], g.global_norm(now[0])])
+
+
+def test_an_optax_stage_gets_shards_only_if_it_treats_each_element_alone():
+    def updates(stage):
+        tx = g.in_shard_map(g.chain(stage, g.sgd(1)), "x")
+        return on_two_devices(
+            lambda x: tx.update(x, tx.init(x), x)[0], jnp.array([3.0, 4]), specs=jax.P("x")
+        )
+
+    assert_close(updates(optax.scale_by_adam()), [-1, -1], 1e-4)
+    with pytest.raises(ValueError, match="needs whole arrays"):
+        updates(optax.clip_by_global_norm(1.0))
+
+
+def test_each_shard_draws_bits_of_its_own_and_gets_int8():
+    tx = g.in_shard_map(g.stochastic_rounding(g.compress(g.sgd(1e-3, 0.9), "int8")), "x")
+
+    def run(params):
+        moved, state = step(tx, params, tx.init(params), jnp.cos(jnp.arange(64.0)) * params)
+        return jnp.stack([moved, state["trace"].astype(moved.dtype)], 1), state["trace"]
+
+    both, trace = on_two_devices(run, jnp.ones((128, 64), jnp.bfloat16), specs=jax.P("x"))
+    assert trace.dtype == jnp.int8 and (both[:64] != both[64:]).any((0, 2)).all()

@@ -71,7 +71,7 @@ def test_the_optimum_of_scipy_in_as_few_evaluations():
 )
 def test_the_broyden_family_finds_it_too(method, name):
     function, start, *_ = PROBLEMS[name]
-    run = g.minimize(function, np.array(start, float), g.ssbroyden(method), steps=300)
+    run = g.minimize(function, np.array(start, float), g.ssbroyden(method=method), steps=300)
     assert run.status == "converged" and function(run.params) < 1e-10
 
 
@@ -81,7 +81,7 @@ def test_the_broyden_update_is_the_papers(method):
         return wood(jnp.append(p["a"], p["b"]))
 
     start = {"a": np.array([-3.0, -1, -3]), "b": -1.0}
-    run = g.minimize(parts, start, g.ssbroyden(method), steps=12, record_path=True)
+    run = g.minimize(parts, start, g.ssbroyden(method=method), steps=12, record_path=True)
     path = np.column_stack([run.history["path"]["a"], run.history["path"]["b"]])
     grads, matrix = np.array(jax.vmap(jax.grad(wood))(path)), np.eye(4)
     for s, y in zip(np.diff(path, axis=0), np.diff(grads, axis=0), strict=True):

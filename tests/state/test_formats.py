@@ -10,7 +10,7 @@ from flax import serialization
 import gradtx as g
 from gradtx import trees
 from gradtx.storage import codecs, layouts
-from tests.fixtures import format_1, format_2, format_3
+from tests.fixtures import format_1, format_2, format_3, format_3_galore
 from tests.support import assert_close, assert_same, scan
 
 CASES = [(each, name) for each in (format_1, format_2, format_3) for name in each.OPTIMIZERS]
@@ -91,13 +91,35 @@ def test_an_old_average_is_still_evaluated():
         assert_same(g.eval_params(state, params)["a"]["kernel"], expected)
 
 
-def test_an_old_momentum_of_steps_is_renamed():
-    tx = g.lars(0.1)
+@pytest.mark.parametrize("tx", [g.lars(0.1), g.rmsprop(0.01, momentum=0.9)])
+def test_an_old_momentum_of_steps_opens_with_no_option(tx):
     params, state = scan(tx, format_2.PARAMS, format_2.STREAM)
     old = {key.removesuffix("_of_steps"): x for key, x in state.items()}
+    assert_same(g.carry_over(old, tx, params), state)
+
+
+def test_a_momentum_of_gradients_is_not_taken_for_one():
+    params, state = scan(g.sgd(0.1, 0.9), format_2.PARAMS, format_2.STREAM)
     with pytest.raises(ValueError, match=r"rename=\{'trace': 'trace_of_steps'\}"):
-        g.carry_over(old, tx, params)
-    assert_same(g.carry_over(old, tx, params, rename={"trace": "trace_of_steps"}), state)
+        g.carry_over(state, g.lars(0.1), params)
+    renamed = g.carry_over(state, g.lars(0.1), params, rename={"trace": "trace_of_steps"})
+    assert_same(renamed["trace_of_steps"], state["trace"])
+
+
+def test_galores_longer_sides_and_stacks_keep_their_momentum():
+    saved = serialization.msgpack_restore(format_3_galore.FILE.read_bytes())
+    tx, params = format_3_galore.OPTIMIZER, format_3_galore.PARAMS
+    state = g.carry_over(saved, tx, params)
+    old, new = (
+        [x[f"low_rank/{key}"] for key in ("projector", "m/momentum")] for x in (saved, state)
+    )
+    assert_close(new[1]["tall"] @ new[0]["tall"].T, old[0]["tall"] @ old[1]["tall"])
+    assert_close(new[0]["wide"] @ new[1]["wide"], old[1]["wide"] @ old[0]["wide"].T)
+    assert_close(new[1]["stack"], new[0]["stack"].mT @ saved["full/m/momentum"]["stack"])
+    assert_same(state["low_rank/m/bias_correction"][1], saved["full/m/bias_correction"][1])
+    assert_same(state["full/m/momentum"]["bias"], saved["full/m/momentum"]["bias"])
+    moved = scan(tx, params, format_3_galore.STREAM, state)[0]
+    assert all(0.01 < abs(moved[name] - x).max() < 2 for name, x in params.items())
 
 
 @pytest.mark.parametrize("name", ["int8 muon", "int8 centered"])

@@ -179,3 +179,14 @@ def test_a_lowered_rate_and_a_scalars_window_come_over_from_optax():
 def test_from_optax_refusals(theirs, ours, message):
     with pytest.raises(ValueError, match=message):
         g.from_optax(theirs.init(PARAMS), ours, PARAMS)
+
+
+def test_a_cooldown_starts_now_or_is_refused():
+    params, cooldown = jnp.ones(2), g.linear_schedule(1.0, 0.0, 4)
+    state = scan(g.adamw(1.0), params, jnp.ones((5, 2)))[1]
+    with pytest.raises(ValueError, match=r"join_schedules\(\[the old one, this one\], \[5\]\)"):
+        g.carry_over(state, g.adamw(cooldown), params)
+    tx = g.adamw(g.join_schedules([g.constant_schedule(1.0), cooldown], [5]))
+    state = scan(tx, params, jnp.ones((4, 2)), g.carry_over(state, tx, params))[1]
+    assert state["learning_rate"] == 0.25
+    assert_same(g.carry_over(state, tx, params), state)  # a run that ends as planned still opens

@@ -125,3 +125,14 @@ def test_plots_draw_the_data_on_the_given_axes():
     )
     with pytest.raises(ValueError, match="record_path=True"):
         g.plots.paths(valley, spiky, ax=axes[0])
+
+
+def test_the_finder_on_data_with_no_noise():
+    x = np.random.default_rng(0).standard_normal((256, 5))
+
+    def loss(w, batch):
+        return jnp.mean((batch[0] @ w - batch[1]) ** 2)
+
+    for y in (x.sum(1), x @ np.linspace(-1, 1, 5)):
+        curve = g.find_learning_rate(loss, jnp.zeros(5), g.sgd, (x, y), batch_size=32)
+        assert 0.05 < curve.suggestion < 0.2

@@ -85,3 +85,10 @@ def test_a_buffers_name_does_not_make_it_an_average(name):
     tx = g.leafwise(lambda x, kept, count: (x, kept + 1), {name: 7.0})
     params, state = scan(tx, jnp.zeros(2), jnp.ones((2, 2)))
     assert_same(g.eval_params(state, params), params)
+
+
+def test_eval_params_of_a_state_in_host_memory():
+    tx, params = g.average_params(g.sgd(0.1), 0.5), jnp.ones(3, jnp.bfloat16)
+    params, state = scan(tx, params, jnp.ones((3, 3)))
+    away = jax.device_put(state, params.sharding.with_memory_kind("pinned_host"))
+    assert_close(g.eval_params(away, params), g.eval_params(state, params), 0)

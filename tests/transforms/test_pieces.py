@@ -127,3 +127,15 @@ def test_each_layer_is_clipped_against_its_own_recent_norm(axis):
     tx = g.clip_by_recent_norm(decay=0.9, stacked="*", axis=axis)
     result = updates_for(tx, list(jnp.swapaxes(stream, 1, 1 + axis)))
     assert_close(jnp.swapaxes(jnp.stack(result), 1, 1 + axis), expected, 1e-4)
+
+
+@pytest.mark.parametrize("impl", ["unsafe_rbg", "rbg"])
+def test_noise_is_fresh_for_any_kind_of_key(impl):
+    tx, params = g.add_noise(1.0, 0.0, jax.random.key(0, impl=impl)), {"a": 0.0, "b": jnp.zeros(9)}
+    first, second = updates_for(tx, [{"a": None, "b": jnp.zeros(9)}] * 2, params)
+    assert np.all(first["b"] != second["b"])
+
+
+def test_prodigy_moves_weights_whose_last_bit_is_larger_than_its_first_step():
+    run = g.minimize(lambda x: jnp.sum((x - 101) ** 2), jnp.full(3, 100.0), g.prodigy(), steps=300)
+    assert_close(run.params, [101] * 3, 0, atol=0.01)

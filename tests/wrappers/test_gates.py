@@ -174,3 +174,19 @@ def test_spikes_of_the_norm_or_the_loss_are_skipped():
 def test_a_lasting_rise_becomes_the_new_level():
     skipped = spiked((1 + 0.1 * jnp.sin(jnp.arange(80.0))).at[30:].multiply(5))
     assert skipped[0] == 30 and skipped[-1] < 42
+
+
+def skipped(norms):
+    tx = g.skip_spikes(g.sgd(1.0))
+    with jax.numpy_dtype_promotion("strict"):
+        steps = jax.lax.scan(lambda s, x: tx.update(x, s)[::-1], tx.init(0.0), jnp.array(norms))[1]
+    return np.flatnonzero(steps == 0).tolist()
+
+
+def test_spikes_do_not_hide_each_other_and_a_rise_does_not_stop_the_run():
+    level, steps = np.random.default_rng(0).lognormal(0, 0.1, 1900), np.arange(1900)
+    for every in (20, 6):
+        spikes = (steps >= 100) & (steps % every == 0)
+        assert skipped(level * np.where(spikes, 100, 1)) == steps[spikes].tolist()
+    assert skipped(level * np.select([steps == 0, steps == 100], [1000, 100], 1)) == [100]
+    assert skipped(level * np.where(steps >= 500, 100, 1)) == [500, 501, 502, 503, 504]

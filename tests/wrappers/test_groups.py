@@ -133,3 +133,25 @@ def test_a_group_may_be_empty():
 def test_set_to_zero_as_in_optax():
     tx = g.partition({"top": g.sgd(1.0), "body": g.set_to_zero()}, LABELS)
     assert not updates_for(tx, [PARAMS])[0]["hidden"]["kernel"].any()
+
+
+def test_the_state_of_many_groups_grows_linearly():
+    def built(count, wrap=g.chain):
+        params = {f"g{at}": [jnp.full(2, at + 1.0)] * 2 for at in range(count)}
+        groups = {name: wrap(g.adam(0.1, at / count)) for at, name in enumerate(params)}
+        return g.partition(groups, {name: name for name in params}), params
+
+    few, many = (jax.eval_shape(tx.init, params) for tx, params in map(built, (20, 200)))
+    assert sum(x.size for x in jax.tree.leaves(many)) <= 10 * sum(
+        x.size for x in jax.tree.leaves(few)
+    )
+
+    tx, params = built(7, lambda tx: g.average_params(tx, 0.5))
+    stream = jax.tree.map(lambda x: jnp.stack([x, -x, x]), params)
+    now, state = scan(tx, params, stream)
+    assert state["g3/m/bias_correction"].shape == (2,)
+    alone, its_state = scan(g.average_params(g.adam(0.1, 3 / 7), 0.5), params["g3"], stream["g3"])
+    assert_close(g.eval_params(state, now)["g3"], g.eval_params(its_state, alone))
+    assert_close(g.carry_over(state, tx, params), state, 0)
+    whole = g.carry_over(state, g.average_params(g.adam(0.1), 0.5), params, drop=True)
+    assert_close(whole["m/bias_correction"][6:8], its_state["m/bias_correction"])

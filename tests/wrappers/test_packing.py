@@ -50,3 +50,11 @@ def test_a_thousand_leaves_make_few_buffers():
 def test_refuses_optax():
     with pytest.raises(ValueError, match="Optax"):
         g.packed(optax.adam(0.1))
+
+
+def test_an_accelerator_looks_up_no_element():
+    tx, params = g.packed(g.adam(0.1)), random_tree({"a": (3,), "b": (500,), "c": (7, 7)})
+    traced = jax.jit(tx.update).trace(params, tx.init(params))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert not [line for line in text.splitlines() if "gather" in line and "552x" in line]
+    assert "552x" in text
