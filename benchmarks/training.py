@@ -25,7 +25,7 @@ MUON = dict(weight_decay=0.1, weight_decay_mask="blocks/*/kernel", adam_b2=0.95)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def train(loss, make, params, rate, steps, batches, validation):
+def train(loss, make, params, rate, steps, batches, validation, *settings):
     """Clipping at 1, 10% warmup and a cosine to 0. The length is traced, so it compiles once."""
 
     def schedule(step):
@@ -34,7 +34,7 @@ def train(loss, make, params, rate, steps, batches, validation):
             done / 0.1, jnp.cos(jnp.pi / 2 * jnp.maximum(done - 0.1, 0) / 0.9) ** 2
         )
 
-    inner = make(schedule)
+    inner = make(schedule, *settings)
     library = gradtx if isinstance(inner, gradtx.GradientTransformation) else optax
     tx = library.chain(library.clip_by_global_norm(1.0), inner)
 

@@ -73,6 +73,9 @@ from gradtx.optimizers.perturbed import noisy_sgd, optimistic_adam_v2, optimisti
 from gradtx.optimizers.quasi_newton import lbfgs, ssbroyden
 from gradtx.optimizers.self_tuning import adadelta, polyak_sgd, prodigy
 from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
+from gradtx.scaling.coordinates import coordinate_check
+from gradtx.scaling.roles import roles
+from gradtx.scaling.transfer import transfer
 from gradtx.state.continuing import carry_over, from_optax, to_optax
 from gradtx.state.description import describe
 from gradtx.state.evaluation import eval_params, value_and_grad_from_state
@@ -105,6 +108,7 @@ from gradtx.transforms.moments import (
     sum_of_squares,
     trace,
 )
+from gradtx.transforms.monitoring import monitor
 from gradtx.transforms.noise import add_noise, centralize
 from gradtx.transforms.orthogonal import orthogonalize
 from gradtx.transforms.projection import project_onto_ball, project_onto_box
@@ -254,6 +258,7 @@ __all__ = [
     "stochastic_rounding",
     "packed",
     "in_shard_map",
+    "monitor",
     # Schedules
     "constant_schedule",
     "linear_schedule",
@@ -290,6 +295,10 @@ __all__ = [
     "find_learning_rate",
     "find_spikes",
     "gradient_noise",
+    # From a small model to a large one
+    "roles",
+    "transfer",
+    "coordinate_check",
     # Types
     "Params",
     "Updates",

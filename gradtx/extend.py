@@ -24,8 +24,9 @@ from gradtx.core.bounds import Box
 from gradtx.core.context import next_step
 from gradtx.core.pair import composition
 from gradtx.core.pieces import at_the_end
-from gradtx.matrices.axes import Axes, AxesBySelector
+from gradtx.matrices.axes import Axes, AxesBySelector, LayerAxes, with_roles
 from gradtx.matrices.batches import largest_rows, polar
+from gradtx.matrices.roles import Roles
 from gradtx.matrices.routing import route
 from gradtx.numerics.derivatives import without_derivative
 from gradtx.numerics.norms import bounded, largest, norm, quotient, root, square
@@ -36,6 +37,7 @@ from gradtx.trees import Leaves
 
 __all__ = ["norm", "largest", "square", "root", "quotient", "bounded", "without_derivative"]
 __all__ += ["widen", "filled", "replicated", "next_step"]
+__all__ += ["LayerAxes", "Roles", "with_roles"]
 __all__ += ["Axes", "route", "polar", "largest_rows", "stored", "unfused", "composition"]
 __all__ += ["Box", "at_the_end", "Range", "checked", "is_concrete", "is_zero"]
 __all__ += ["Finite", "NonNegative", "Positive", "Fraction", "Decay", "Limit", "Factor", "Divisor"]

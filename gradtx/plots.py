@@ -1,6 +1,6 @@
 """Pictures of runs. Each function draws on `ax`, or on new axes, and returns them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,7 +16,15 @@ from gradtx.training.runs import Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["paths", "convergence", "schedules", "rate_curve", "gradient_norms"]
+__all__ = [
+    "paths",
+    "convergence",
+    "schedules",
+    "rate_curve",
+    "gradient_norms",
+    "layers",
+    "coordinates",
+]
 
 Runs = Run | Mapping[Any, Run]
 
@@ -198,4 +206,51 @@ def gradient_norms(runs: Runs, ax: Axes | None = None, **spike_options: Any) -> 
         ax.scatter(
             steps[spikes], norms[spikes], s=36, facecolors="none", edgecolors=line.get_color()
         )
+    return _finish(ax)
+
+
+@documented
+def layers(
+    history: Run | Sequence[Mapping[str, Any]], name: str = "relative_step", ax: Axes | None = None
+) -> Axes:
+    """Draws what `monitor` recorded against the step, and names the five layers that peak highest.
+
+    Args:
+        history: A `Run`, or a list with the result of `metrics` for each step.
+        name: "gradient_norm", "weight_norm" or "relative_step".
+
+    Examples:
+        >>> run = gradtx.minimize(jnp.square, 8.0, gradtx.monitor(gradtx.sgd(0.1)), steps=9)
+        >>> ax = gradtx.plots.layers(run)
+    """
+    if isinstance(history, Run):
+        columns = history.table()
+    else:
+        columns = {key: np.array([each[key] for each in history]) for key in history[0]}
+    found = {
+        key.replace(f"{name}/", "", 1): x for key, x in columns.items() if f"/{name}/" in f"/{key}"
+    }
+    if not found:
+        raise ValueError(f"The history has no {name!r}. Wrap the optimizer in gradtx.monitor.")
+    ax = _axes(ax, "step", name.replace("_", " "))
+    for rank, path in enumerate(sorted(found, key=lambda path: -np.nanmax(found[path]))):
+        style = {"label": path.replace("$", r"\$")} if rank < 5 else {"color": "0.8", "zorder": 1}
+        ax.semilogy(columns["step"], found[path], linewidth=1, **style)
+    return _finish(ax)
+
+
+@documented
+def coordinates(changes: Mapping[str, Mapping[float, float]], ax: Axes | None = None) -> Axes:
+    """Draws how far each layer's output moved, against the model's size. Level lines are right.
+
+    Args:
+        changes: The result of `coordinate_check`.
+
+    Examples:
+        >>> ax = gradtx.plots.coordinates({"hidden": {32: 0.11, 256: 0.1}})
+    """
+    ax = _axes(ax, "size of the model", "root mean square of the change")
+    for name, sizes in changes.items():
+        ax.loglog(list(sizes), list(sizes.values()), "o-", label=name.replace("$", r"\$"))
+    ax.set_xscale("log", base=2)
     return _finish(ax)

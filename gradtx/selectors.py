@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -57,6 +58,34 @@ class _Negation:
         return f"all_but({self.selector!r})"
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Paths:
+    """Some of the parameters of one model, by their exact paths. There may be none."""
+
+    chosen: frozenset[str]
+    known: frozenset[str]  # all of that model's
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def among(self, leaves: Leaves) -> set[str]:
+        if strange := [
+            p for p, x in leaves.items() if p not in self.known and trees.is_trainable(x)
+        ]:
+            raise ValueError(
+                f"The roles were read from other parameters, which lack {strange[0]!r}. "
+                f"Their nearest paths are {trees.nearest(strange[0], self.known)}."
+            )
+        return leaves.keys() & self.chosen
+
+
+def as_glob(path: str) -> str:
+    """`path` with a star for the number of each layer."""
+    return re.sub(r"(?<![^/._])\d+(?=[/.])", "*", path)
+
+
 @documented
 def leaves_where(test: Callable[[jax.ShapeDtypeStruct], bool]) -> Selector:
     """Selects parameters by their shape or dtype, for a mask or a group.
@@ -88,13 +117,16 @@ def select(selector: Selector, tree: PyTree, leaves: Leaves) -> set[str]:
     arrays = {path: leaf for path, leaf in leaves.items() if leaf is not None}
     if not arrays:  # optax.tree_map_params calls `init` on a tree with no leaves
         return set()
+    if isinstance(selector, Paths):
+        return selector.among(arrays)
     if isinstance(selector, _Negation):
         chosen = arrays.keys() - select(selector.selector, tree, leaves)
     elif isinstance(selector, _Test):
         chosen = {path for path, leaf in arrays.items() if selector.test(_shape_and_dtype(leaf))}
     elif isinstance(selector, str):
         # A name such as "h[0]" is also a glob, which would pick "h0".
-        chosen = {path for path in leaves if f"{path}/".startswith(f"{selector}/")}
+        starts = f"{selector}/", f"{selector}."  # PyTorch's names have dots
+        chosen = {path for path in leaves if path == selector or path.startswith(starts)}
         if not chosen or "*" in selector:
             chosen |= {path for path in leaves if _matches(selector, path)}
     elif isinstance(selector, list | tuple) and selector and all(map(_is_pattern, selector)):
@@ -149,7 +181,7 @@ def _called(labels: PyTree, tree: PyTree) -> PyTree:
 
 
 def _is_pattern(selector: Selector) -> bool:
-    return isinstance(selector, str | _Test | _Negation)
+    return isinstance(selector, str | _Test | _Negation | Paths)
 
 
 def _matches(pattern: str, path: str) -> bool:
@@ -157,7 +189,7 @@ def _matches(pattern: str, path: str) -> bool:
     return any(
         fnmatch.fnmatchcase(name, glob)
         for name in (path, f"/{path}")
-        for glob in (pattern, f"{pattern}/*")
+        for glob in (pattern, f"{pattern}[/.]*")
     )
 
 

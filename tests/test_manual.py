@@ -91,8 +91,8 @@ def test_wheel(tmp_path):
     assert "gradtx/py.typed" in names and any(name.endswith("LICENSE") for name in names)
 
 
-LAYERS = """trees aliases arguments selectors numerics storage core schedules wrappers matrices
-extend transforms optimizers state backward training plots contrib optax"""
+LAYERS = """trees aliases arguments selectors tables numerics storage core schedules wrappers
+matrices extend transforms optimizers state backward training scaling plots contrib optax"""
 
 
 def test_imports_run_one_way_and_in_no_circle():

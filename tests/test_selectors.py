@@ -55,3 +55,10 @@ def test_selects(selector, paths):
 def test_refuses(selector, message):
     with pytest.raises((ValueError, TypeError, AttributeError), match=message):
         g.add_decayed_weights(0.1, selector).init(PARAMS)
+
+
+def test_a_dotted_name_selects_its_subtree():
+    grads = {f"model.layers.{at}.weight": 1.0 for at in (0, 1, 10)}
+    for where in ("model.layers.1", "*.layers.1"):
+        rows = g.describe(g.freeze(g.sgd(1.0), where), grads).rows
+        assert [row.rule for row in rows.values()] == ["sgd", "frozen", "sgd"]

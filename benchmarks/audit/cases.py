@@ -76,6 +76,12 @@ def optimizer_steps():
         yield Case("clip + AdamW, int8 state", int8, None, tree)
         yield Case("AdamW, 6 bytes", lean(adamw(gradtx)), None, tree, **narrow)
         yield Case("clip + AdamW, 6 bytes", lean(ours), None, tree, **narrow)
+    yield Case("monitor every 10 + AdamW", gradtx.monitor(adamw(gradtx), 10), costly_share=0.1)
+    yield Case("monitor + clip + AdamW", gradtx.monitor(ours, stacked="layers"), None, "stacked")
+    rarely = gradtx.monitor(ours, 10, stacked="layers")
+    yield Case("monitor every 10 + clip + AdamW", rarely, None, "stacked", costly_share=0.1)
+    rarely = gradtx.monitor(lean(ours), 10, stacked="layers")
+    yield Case("monitor every 10, 6 bytes", rarely, None, "stacked", costly_share=0.1, **narrow)
     switched = clipped(gradtx.optax)
     yield Case("switched clip + AdamW", switched, theirs)
     yield Case(

@@ -30,8 +30,9 @@ GLOSSARY = {
 or all of the parameters' keys. `None` or -inf is no bound.",
     "upper": "The greatest, in the same form. Equal bounds hold a parameter still.",
     # Matrix methods
-    "matrices": "A selector of the parameters to treat as matrices. By default they are the hidden \
-layers' weights, judged by name and shape; `describe` shows the outcome.",
+    "roles": "From `gradtx.roles`. It says which parameters are hidden matrices, and gives their \
+axes. Without it, both are guessed from names and shapes; `describe` shows the outcome.",
+    "matrices": "A selector of the parameters to treat as matrices, in place of the hidden ones.",
     "axes": "A dict from a selector to `(input axes, output axes)`, for shapes that names do not \
 explain. Other axes run over separate matrices. A third item cuts the outputs into that many equal \
 blocks, as for a fused qkv weight. A function from the parameters to such a dict works too.",

@@ -8,7 +8,7 @@ from typing import Self
 import jax
 
 from gradtx.backward.schedule import Schedule
-from gradtx.matrices.axes import as_glob
+from gradtx.selectors import as_glob
 
 
 @jax.tree_util.register_static

@@ -26,6 +26,7 @@ class Source(NamedTuple):
     value: PyTree
     again: Callable[[], PyTree]  # computes it a second time, in a way that XLA keeps apart
     in_memory: bool
+    afresh: Callable[[], PyTree]  # the same as `again`, but from no new buffer
 
 
 class RuleCall:
@@ -41,13 +42,16 @@ class RuleCall:
         """`positions` are those of the leaf's members among all the parameters."""
         self.task, self.rule, self.leaf = task, task.rule, task.scope.leaves[name]
         self.operands, self.positions, self.sources = operands, positions, sources
+        self.param = param
         self.is_mapped = self.leaf.packing == "stack" and Trait.SHAPED in self.rule.traits
         facts: Keywords = {keyword: said[name] for keyword, said in task.facts.items()}
         self.fixed = task.offered | facts
         self.shared = jax.tree.map(self._as_wide_as_leaf, operands.shared)
         self.own = jax.tree.map(self._wide, {"param": param} | operands.own)
         self.own |= {n: self._entry(x) for n, x in operands.by_position.items()}
-        self.own |= {n: sources[0].again() for n in self.rule.declared(Recomputed)}
+        self.own |= {
+            n: sources[0].again() for n, x in self.rule.declared(Recomputed).items() if not x.lazily
+        }
 
     def _wide(self, x: Array) -> Array:
         is_low_precision = x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating)
@@ -78,6 +82,10 @@ class RuleCall:
     def update_again(self) -> PyTree:
         return self.run_again([])[0]
 
+    def afresh(self) -> tuple[PyTree, PyTree]:
+        """The first input and the parameter, for a `Recomputed` that is lazy."""
+        return self.sources[0].afresh(), jax.tree.map(self._wide, self.param)
+
     def _invoke(self, inputs: Arrays, old: Arrays) -> PyTree:
         second = [each.again() for each in self.sources] if self.rule.measures_leaves else []
         arguments = inputs, old, self.own, second, self.shared
@@ -96,6 +104,12 @@ class RuleCall:
         offered = self.fixed | shared | own
         if name := self.task.operation.statistic:
             return self._term(rule.declared(Statistic)[name], inputs, old, offered), old
+        for name in (name for name, x in rule.declared(Recomputed).items() if x.lazily):
+            # Inside `vmap` or `auto_sharded`, the sources are no longer what the rule sees.
+            is_inside = (
+                self.is_mapped or jax.typeof(self.sources[0].value).sharding.mesh.explicit_axes
+            )
+            offered[name] = (lambda: (inputs[0], own["param"])) if is_inside else self.afresh
         for name in rule.declared(LayerIndex):
             offered[name] = jnp.expand_dims(jnp.arange(shape[0]), range(1, len(shape)))
         for name, statistic in rule.declared(Statistic).items():

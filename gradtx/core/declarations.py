@@ -32,6 +32,9 @@ class Buffer:
         narrowest: The fewest bits that `compress` may give it: "int8", "bfloat16" or "float32". By
             default that is "int8" for a filled array, and "float32" for any other.
         sharded: Spreads a large buffer of another shape over the devices of the parameter's mesh.
+        report: Says that it holds a few numbers that are only there to be logged. `metrics` shows
+            each as "<name>/<path>", and `carry_over` may drop them. A rule that keeps nothing else
+            passes its input on as it is.
 
     Examples:
         >>> total = gradtx.Buffer(0.0, holds="gradients", narrowest="bfloat16")
@@ -44,6 +47,7 @@ class Buffer:
     holds: Literal["gradients", "squares", "parameters", "other"] | None = None
     narrowest: str | None = None
     sharded: bool = False
+    report: bool = False
 
     def __post_init__(self) -> None:
         _one_of("holds", self.holds, ["gradients", "squares", "parameters", "other", None])
@@ -119,6 +123,20 @@ class Hyperparameter:
         _one_of("role", self.role, ["learning_rate", "weight_decay", "multiplier", "bound"])
         if self.role != "bound":
             checked(self.role, Finite if self.role == "multiplier" else NonNegative, self.value)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByLeaf:
+    """A hyperparameter times a factor for each parameter. As a schedule, it is the bare value."""
+
+    value: ScalarOrSchedule
+    factors: Mapping[str, float]
+
+    def __call__(self, step: ArrayLike) -> ArrayLike:
+        return self.value(step) if callable(self.value) else self.value
+
+    def __repr__(self) -> str:
+        return f"{self.value!r} times each parameter's factor"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,11 +233,17 @@ class Recomputed:
     If both a buffer and the update are made from the input, XLA on a CPU stores the input. With
     one of them made from this copy, it does not.
 
+    Args:
+        lazily: Hands it a function that returns the input and the parameter, computed from what
+            was stored before this step. In a branch, it costs nothing unless that is taken.
+
     Examples:
         >>> def keep_last(g, last, again):
         ...     return g - last, again
         >>> tx = gradtx.leafwise(keep_last, {"last": 0.0}, again=gradtx.Recomputed())
     """
+
+    lazily: bool = False
 
 
 class PerLeaf:

@@ -35,7 +35,7 @@ def initial_state(scope: Scope, params: Leaves) -> State:
         for name, buffer in stage.buffers.items():
             slots = {leaf: _slot(buffer, leaf, each, params) for leaf in each.leaves}
             state |= new_buffer(each.key(name), slots, each.tree, each.mirrors(name))
-            state |= keys.marks(each.key(name), "private")
+            state |= keys.marks(each.key(name), "report" if buffer.report else "private")
         state |= stage.extra_state(each, params)
     return state
 

@@ -34,7 +34,7 @@ def run_stretch(
     for task in at_work:
         task.prepare(present.keys())
         if task.rule.reads_param:
-            params |= task.ctx.params(present.keys() - params.keys())
+            params |= task.params(present.keys() - params.keys())
 
     made = (r for each in operations for r in (each.output, *each.exposed.values()))
     results = [r for r in made if isinstance(r, int) and r in wanted]
@@ -90,13 +90,21 @@ def _run_leaf(
     """The one loop over the operations. `name` is any leaf of the kind."""
 
     def source(x: PyTree, in_memory: bool = False) -> Source:
-        return Source(x, lambda: xla.distinct(placement.widen(x), step), in_memory)
+        def again() -> PyTree:
+            return xla.distinct(placement.widen(x), step)
+
+        return Source(x, again, in_memory, again)
 
     def ready(at: int) -> RuleCall | None:
         reads = registers(operations[at].inputs)
         if at not in operands or not known.keys() >= set(reads):
             return None
         return RuleCall(tasks[at], name, operands[at], positions, param, [known[r] for r in reads])
+
+    def afresh(at: int) -> PyTree:
+        inputs = [source(known[r].afresh()) for r in registers(operations[at].inputs)]
+        call = RuleCall(tasks[at], name, operands[at], positions, param, inputs)
+        return call.run(buffers.load(at, apart=True))[0]
 
     def find_scales() -> None:
         """An int8 row's scale comes before its codes. Running twice spares a float32 copy."""
@@ -117,8 +125,12 @@ def _run_leaf(
                 if buffers.needs_scales(at):
                     find_scales()
                 update = buffers.store(at, update, new, call.keeps())
-            is_cheap = not new and Trait.SHAPED not in call.rule.traits
-            known[output] = Source(update, call.update_again, False) if is_cheap else source(update)
+            result = source(update)
+            if not new and Trait.SHAPED not in call.rule.traits:  # cheap to compute again
+                result = result._replace(again=call.update_again)
+            if Trait.COSTLY not in call.rule.traits:
+                result = result._replace(afresh=functools.partial(afresh, at))
+            known[output] = call.sources[0] if call.rule.only_records else result
             for when, register in operation.exposed.items():
                 known[register] = source(buffers.first(at, when))
     return {r: known[r].value for r in results if r in known}, buffers.written

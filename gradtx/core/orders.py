@@ -1,7 +1,5 @@
 """The orders of stages that a chain refuses, because one stage would defeat another."""
 
-from collections.abc import Callable, Iterable
-
 from gradtx.core.foreign import Foreign
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Stage, Trait
@@ -26,13 +24,13 @@ def _check_decay(order: list[Stage]) -> None:
         )
 
 
-def _first(stages: Iterable[Stage], test: Callable[[Stage], object]) -> Stage | None:
-    return next(filter(test, stages), None)
+def _changes_its_input(stage: Stage) -> bool:
+    return isinstance(stage, Foreign) or (isinstance(stage, Rule) and not stage.only_records)
 
 
 def _check_pair(earlier: Stage, later: Stage) -> None:
     if Trait.SEARCHES in later.traits and (
-        change := _first(earlier.descendants(), lambda each: isinstance(each, Rule | Foreign))
+        change := next(filter(_changes_its_input, earlier.descendants()), None)
     ):
         raise ValueError(
             f"{later} searches along the loss itself, so it would not see what {change} does to "

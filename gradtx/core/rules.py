@@ -128,10 +128,19 @@ class Rule(Stage):
         return any(each.over != "tree" for each in self.declared(Statistic).values())
 
     @property
+    def only_records(self) -> bool:
+        return bool(self.buffers) and all(each.report for each in self.buffers.values())
+
+    @property
     def reads_param(self) -> bool:
-        return "param" in self.wants or any(
-            each.of == "param" or (callable(each.of) and "param" in asked_for(each.of, 0))
-            for each in self.declared(Statistic).values()
+        is_lazy = any(each.lazily for each in self.declared(Recomputed).values())
+        return (
+            is_lazy
+            or "param" in self.wants
+            or any(
+                each.of == "param" or (callable(each.of) and "param" in asked_for(each.of, 0))
+                for each in self.declared(Statistic).values()
+            )
         )
 
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:

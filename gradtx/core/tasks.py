@@ -5,18 +5,21 @@ from collections.abc import Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from gradtx import trees
 from gradtx.core.bounds import Box
 from gradtx.core.context import Context, next_step
-from gradtx.core.declarations import Keyword, RandomKey, Statistic
+from gradtx.core.declarations import ByLeaf, Keyword, RandomKey, Statistic
 from gradtx.core.plan import Operation, Register
 from gradtx.core.rules import Rule
-from gradtx.numerics import rounding, xla
+from gradtx.numerics import placement, rounding, xla
+from gradtx.selectors import Paths
 from gradtx.storage import vectors
 from gradtx.storage.codecs import Slot
 from gradtx.storage.leaves import Condition, hold
 from gradtx.storage.store import checked_slot
+from gradtx.storage.weights import is_low_precision
 from gradtx.trees import Leaves, PyTree
 
 type Keywords = dict[str, Any]
@@ -48,6 +51,9 @@ class Task:
         self.own: dict[str, dict[str, PyTree]] = {}
         self.by_position: Keywords = {}
         self.offered = {name: self._value(name) for name in self.rule.hyperparameters}
+        for name, each in self.rule.hyperparameters.items():
+            if isinstance(each, ByLeaf):
+                self.by_position[name] = self._factors(each) * self.offered[name]
         self.offered |= self._keywords() | self._statistics(values)
         self.own |= {name: self._bounds(box) for name, box in self.rule.declared(Box).items()}
         self.stored = {name: self._slots(name) for name in self.rule.buffers}
@@ -61,6 +67,11 @@ class Task:
             if callable(self.rule.hyperparameters[name]):
                 error.add_note(NOT_A_SCHEDULE.format(name))
             raise
+
+    def _factors(self, each: ByLeaf) -> jax.Array:
+        tree, known = self.scope.tree, frozenset(each.factors)
+        tree.select(Paths(known, known, ""))  # raises if they are another model's
+        return jnp.array([each.factors.get(path, 1) for path in tree.positions], self.scope.dtype)
 
     def _keywords(self) -> Keywords:
         found = {}
@@ -96,6 +107,16 @@ class Task:
 
     def _slots(self, name: str) -> Mapping[str, Slot]:
         return self.ctx.state.slots(self.scope.key(name), self.scope.mirrors(name))
+
+    def params(self, names: Set[str]) -> Leaves:
+        """As they are stored, if that is exact. Each call of the rule widens its own."""
+        weights = self.ctx.weights
+        own = names & self.scope.leaves.keys() - weights.masters.keys()
+        plain = {
+            n: x for n, x in (weights.params or {}).items() if n in own and is_low_precision(x)
+        }
+        wide = self.ctx.params(names - plain.keys())
+        return wide | {name: placement.on_device(x) for name, x in plain.items()}
 
     def prepare(self, present: Set[str]) -> None:
         """Runs the rule's `prepare`, and stores the scalars. `present` leaves have a gradient."""

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ from jax import Array
 
 from gradtx.core.declarations import PerLeaf
 from gradtx.matrices.layout import Layout
-from gradtx.selectors import Selector, Tree
+from gradtx.matrices.roles import Roles
+from gradtx.selectors import Selector, Tree, as_glob
 from gradtx.trees import PyTree
 
 # From a selector to (input axes, output axes) or (input axes, output axes, blocks).
@@ -84,10 +84,45 @@ class MatrixAxes(PerLeaf):
         specs = {path: given.get(path) or layout_of(tree).axes(path) for path in paths}
         if unclear := [path for path, spec in specs.items() if spec is None]:
             raise ValueError(_ask_for_axes(unclear, tree))
-        return {p: _fitted(p, x, jnp.shape(tree.leaves[p])) for p, x in specs.items() if x}
+        return {p: fitted(p, x, jnp.shape(tree.leaves[p])) for p, x in specs.items() if x}
 
 
-def _fitted(path: str, spec: _Spec, shape: tuple[int, ...]) -> Axes:
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerAxes(PerLeaf):
+    """Hands a rule the axes of its parameter that run over layers, counted from the end.
+
+    They come from `roles`, or are axis 0 for the parameters that the selector `stacked` picks.
+    """
+
+    roles: Roles | None = None
+    stacked: Selector = None
+
+    def choose(self, tree: Tree, paths: Iterable[str]) -> Mapping[str, tuple[int, ...]]:
+        axes: dict[str, tuple[int, ...]]
+        axes = dict.fromkeys(() if self.stacked is None else tree.select(self.stacked), (0,))
+        if self.roles:
+            tree.select(self.roles.hidden)  # raises if they are another model's
+            axes |= {path: role.layers for path, role in self.roles.rows.items() if role.layers}
+        ranks = {path: jnp.ndim(tree.leaves[path]) for path in paths}
+        return {p: tuple(a - rank for a in axes.get(p, ())[:rank]) for p, rank in ranks.items()}
+
+
+def with_roles(
+    roles: Roles | None, matrices: Selector, axes: AxesBySelector
+) -> tuple[Selector, AxesBySelector]:
+    """The `matrices=` and `axes=` of a matrix method. What the caller gave wins over `roles`."""
+    if roles is None:
+        return matrices, axes
+    if not isinstance(roles, Roles):
+        raise TypeError(f"roles must come from gradtx.roles(loss, params, batch), not {roles!r}.")
+
+    def both(params: PyTree) -> _Specs:
+        return {**((axes(params) if callable(axes) else axes) or {}), **roles.axes}
+
+    return roles.hidden if matrices is None else matrices, both
+
+
+def fitted(path: str, spec: _Spec, shape: tuple[int, ...]) -> Axes:
     inputs, outputs = ((axes,) if isinstance(axes, int) else tuple(axes) for axes in spec[:2])
     both, rank, blocks = [*inputs, *outputs], len(shape), (*spec, 1)[2]
     fits = all(-rank <= a < rank for a in both) and len({a % rank for a in both}) == len(both)
@@ -95,11 +130,6 @@ def _fitted(path: str, spec: _Spec, shape: tuple[int, ...]) -> Axes:
         raise ValueError(f"The axes {spec} do not fit {path!r}, which has shape {shape}.")
     inputs, outputs = (tuple(axis % rank - rank for axis in axes) for axes in (inputs, outputs))
     return Axes(inputs, outputs, blocks)
-
-
-def as_glob(path: str) -> str:
-    """`path` with a star for the number of each layer."""
-    return re.sub(r"(?<![^/._])\d+(?=[/.])", "*", path)
 
 
 def _ask_for_axes(paths: list[str], tree: Tree) -> str:
@@ -110,6 +140,7 @@ def _ask_for_axes(paths: list[str], tree: Tree) -> str:
     )
     return (
         f"It is not clear how these parameters form matrices:{rows}\n"
-        "Give each glob its axes, with axes={glob: (input axes, output axes)}. Any other axes run "
-        "over separate matrices, such as layers or experts. Or leave them out, with matrices=."
+        "Give roles=gradtx.roles(loss, params, batch), which reads it from the loss. Or give each "
+        "glob its axes, with axes={glob: (input axes, output axes)}. Any other axes run over "
+        "separate matrices, such as layers or experts. Or leave them out, with matrices=."
     )

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping
 from gradtx import trees
 from gradtx.core.pair import GradientTransformation, piece
 from gradtx.core.stage import Scope, Stage
-from gradtx.matrices.axes import as_glob, layout_of
+from gradtx.matrices.axes import layout_of
 from gradtx.matrices.hidden import hidden_matrices
-from gradtx.selectors import Selector, Tree
+from gradtx.selectors import Selector, Tree, as_glob
 from gradtx.storage import layouts
 from gradtx.storage.store import State
 from gradtx.wrappers.groups import Groups

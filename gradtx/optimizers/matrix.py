@@ -7,7 +7,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx import GradientTransformation, along, chain, fork, identity, piece
-from gradtx.extend import AxesBySelector, Count, Decay, NonNegative, Positive, Selector, route
+from gradtx.extend import (
+    AxesBySelector,
+    Count,
+    Decay,
+    NonNegative,
+    Positive,
+    Roles,
+    Selector,
+    route,
+    with_roles,
+)
 from gradtx.transforms.adaptive import corrected, scale_by_adam
 from gradtx.transforms.corrections import nesterov_correction
 from gradtx.transforms.decay import add_decayed_weights
@@ -55,6 +65,7 @@ def muon(
     adam_weight_decay: NonNegative | None = None,
     consistent_rms: NonNegative | None = 0.2,
     row_decay: Decay | None = None,
+    roles: Roles | None = None,
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
@@ -85,6 +96,7 @@ def muon(
         >>> [row.rule for row in gradtx.describe(gradtx.muon(0.01), params).rows.values()]
         ['adamw', 'muon']
     """
+    matrices, axes = with_roles(roles, matrices, axes)
     direction = chain(
         _momentum(beta, nesterov, mu_dtype),
         join_per_element(_branch_m),
@@ -115,6 +127,7 @@ def dion3(
     *,
     adam_b1: Decay = 0.9,
     adam_b2: Decay = 0.999,
+    roles: Roles | None = None,
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
@@ -136,6 +149,7 @@ def dion3(
         >>> [row.rule for row in gradtx.describe(gradtx.dion3(0.01), params).rows.values()]
         ['adamw', 'dion3']
     """
+    matrices, axes = with_roles(roles, matrices, axes)
     direction = chain(
         drain_largest_rows(beta, fraction, axes),
         orthogonalize(fraction=fraction, axes=axes),
@@ -159,6 +173,7 @@ def soap(
     *,
     refresh_every: Count = 10,
     max_dim: Count = 4096,
+    roles: Roles | None = None,
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
@@ -175,6 +190,7 @@ def soap(
         >>> [row.rule for row in gradtx.describe(gradtx.soap(0.01), params).rows.values()]
         ['adamw', 'soap']
     """
+    matrices, axes = with_roles(roles, matrices, axes)
     adam = chain(along(v=corrected(second_moment(b2), b2)), divide_by_root(eps))
     direction = chain(
         fork(m=corrected(momentum(b1), b1), v=identity()),
@@ -198,6 +214,7 @@ def shampoo(
     matrix_eps: Positive = 1e-6,
     refresh_every: Count = 10,
     max_dim: Count = 4096,
+    roles: Roles | None = None,
     matrices: Selector = None,
     axes: AxesBySelector = None,
 ) -> GradientTransformation:
@@ -215,6 +232,7 @@ def shampoo(
         >>> [row.rule for row in gradtx.describe(gradtx.shampoo(0.01), params).rows.values()]
         ['adamw', 'shampoo']
     """
+    matrices, axes = with_roles(roles, matrices, axes)
     direction = chain(
         fork(m=corrected(momentum(b1), b1), g=identity(), v=corrected(second_moment(b2), b2)),
         fork(

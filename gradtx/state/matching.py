@@ -104,6 +104,7 @@ class Matching:
             return True
         return not any(
             each.scope.stage.buffers[each.name].holds != "gradients"
+            and not each.scope.stage.buffers[each.name].report
             and each.scope.stage is not place.scope.stage
             and not (each.depth and place.depth and each.folder != place.folder)
             for each in fresh

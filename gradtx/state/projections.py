@@ -37,7 +37,11 @@ def _reprojected(state: State, scope: Scope, stage: InBasis, home: str, fresh: S
     powers = {key: 2 if holds == "squares" else 1 for key, holds in inner if key in state}
     entries = {key: plain(state, key) for key in (home, *powers, *map(unprojected, powers))}
     old, empty = entries[home], plain(fresh, home)
-    turned = [p for p in empty if p in old and len(old[p]) == max(params[p].shape) > len(empty[p])]
+    turned = [
+        p
+        for p in empty
+        if p in old and old[p].ndim == 2 and len(old[p]) == max(params[p].shape) > len(empty[p])
+    ]
     stacks = [p for p in empty if any(p in entries[unprojected(key)] for key in powers)]
     if not powers or not turned + stacks:
         return state
@@ -50,9 +54,10 @@ def _reprojected(state: State, scope: Scope, stage: InBasis, home: str, fresh: S
 
     for path in turned + stacks:
         whole = {key: lifted(path, key) for key in sorted(powers, key=powers.__getitem__)}
-        _, old[path] = stage.tracker.function(next(iter(whole.values())), empty[path], jnp.int32(0))
+        momentum, axes = next(iter(whole.values())), scope.child(0).facts()["axes"][path]
+        _, old[path] = stage.tracker.function(momentum, empty[path], jnp.int32(0), axes)
         for key, x in whole.items():
-            entries[key][path] = stage.project.function(x, _raised(old[path], powers[key]))
+            entries[key][path] = stage.project.function(x, _raised(old[path], powers[key]), axes)
     places = jnp.array([scope.tree.positions[path] for path in stacks], int)
     for key in (x.scalar_key(n) for x in scope.walk() for n in x.stage.scalars):
         source = unprojected(key)

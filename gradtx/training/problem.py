@@ -19,7 +19,7 @@ from gradtx.numerics.apply import apply_updates
 from gradtx.numerics.norms import norm_in_a_loop
 from gradtx.selectors import Tree
 from gradtx.state.evaluation import value_and_grad_from_state
-from gradtx.state.metrics import metrics
+from gradtx.state.metrics import by_layer, metrics
 from gradtx.storage.keys import Key
 from gradtx.storage.store import State
 from gradtx.storage.weights import is_low_precision
@@ -117,6 +117,7 @@ class Problem:
         record |= {
             name: x for name, x in metrics(state).items() if Key.of(name).name == "learning_rate"
         }
+        record |= by_layer(state)
         record |= {"aux": aux} if self.loss.has_aux else {}
         record |= {"path": params} if self.records_path else {}
         return updates, state, record

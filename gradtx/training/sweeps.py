@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,24 +24,26 @@ from gradtx.training.problem import Carry, Problem, Record, all_finite, key_at, 
 from gradtx.training.runs import Run, joined
 from gradtx.trees import PyTree
 
+type Settings = tuple[list[Any], dict[str, Any]]  # the arguments that make the optimizer
+
 
 class _Lane(NamedTuple):
-    rate: jax.Array | None
+    settings: Settings
     key: jax.Array | None
     carry: Carry
     last_sound: Carry  # the last carry whose loss was finite
     sound_steps: PyTree
 
 
-def _at_rate(optimizer: Any, rate: jax.Array | None) -> GradientTransformation:
-    return own(optimizer if rate is None else optimizer(rate))
+def _built(optimizer: Any, settings: Settings) -> GradientTransformation:
+    return own(optimizer(*settings[0], **settings[1]) if any(settings) else optimizer)
 
 
 def _advance(
     loss: Loss, optimizer: Any, remainder: int, lanes: _Lane, chunk: Chunk, first: jax.Array
 ) -> tuple[_Lane, Record]:
     def run(lane: _Lane, rows: PyTree) -> tuple[_Lane, Record]:
-        problem = Problem(loss, _at_rate(optimizer, lane.rate), remainder)
+        problem = Problem(loss, _built(optimizer, lane.settings), remainder)
 
         @jax.jit
         def step(index: jax.Array, carry: Carry) -> tuple[Carry, Record]:
@@ -90,6 +92,7 @@ def sweep(
     data: PyTree,
     *,
     rates: Sequence[float] | None = None,
+    grid: Mapping[str, Sequence[float]] | None = None,
     seeds: Sequence[int] | None = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -99,17 +102,18 @@ def sweep(
     validation: PyTree = None,
     check_every: int | None = None,
 ) -> dict[Any, Run]:
-    """Tries many learning rates or seeds at once, in one `vmap`, and returns a `Run` for each.
+    """Tries many hyperparameters or seeds at once, in one `vmap`, and returns a `Run` for each.
 
-    Given both, it runs every pair, keyed by `(rate, seed)`. A run that diverges does not disturb
-    the others.
+    It runs every combination. A run's key is its rate, then its values from `grid`, then its seed,
+    as a tuple if that is more than one number. A run that diverges does not disturb the others.
 
     Args:
         params: The start. With `seeds` it may be a function from `jax.random.key(seed)` to the
             start.
-        optimizer: With `rates`, a function from a learning rate to an optimizer, such as
+        optimizer: With `rates` or `grid`, a function that makes an optimizer, such as
             `gradtx.adam`. Otherwise the optimizer itself.
-        rates: The learning rates to try.
+        rates: The learning rates to try, as that function's first argument.
+        grid: A dict from the names of its other arguments to the values to try.
         seeds: The seeds to try. Each orders the batches, and is folded into `key`.
         check_every: The number of steps between two validations, by default one epoch.
 
@@ -122,24 +126,30 @@ def sweep(
     """
     if is_stream(data):
         raise TypeError("sweep needs arrays, not an iterator. compare takes either.")
-    axes = {"rate": rates, "seed": seeds}
-    given = {name: np.asarray(x).tolist() for name, x in axes.items() if x is not None}
-    if not given or not all(given.values()):
-        raise ValueError("sweep needs a list of rates=, of seeds=, or both.")
-    if callable(optimizer) != (rates is not None):
-        raise TypeError("optimizer is a function of the rate if rates= is given, else a pair.")
-    pairs = list(itertools.product(given.get("rate", [None]), given.get("seed", [0])))
+    axes = [np.asarray(x).tolist() for x in (rates, *(grid or {}).values(), seeds) if x is not None]
+    if not axes or not all(isinstance(x, list) and x for x in axes):
+        raise ValueError("sweep needs a list of rates=, a grid= of lists, or a list of seeds=.")
+    if callable(optimizer) != (rates is not None or bool(grid)):
+        raise TypeError("optimizer is a function if rates= or grid= is given, else a pair.")
+    names, first = list(itertools.product(*axes)), int(rates is not None)
+    pairs = [
+        (
+            (list(x[:first]), dict(zip(grid or {}, x[first:], strict=False))),
+            0 if seeds is None else x[-1],
+        )
+        for x in names
+    ]
     data = jax.tree.map(jnp.asarray, as_arrays(data))
     feeds = {seed: ArrayFeed(data, Order.of(data, batch_size, replace, seed)) for _, seed in pairs}
     order = next(iter(feeds.values())).order
     total = count_steps(steps, epochs, order)
 
     starts, makes_params = [], inspect.isroutine(params) or isinstance(params, functools.partial)
-    for rate, seed in pairs:
+    for settings, seed in pairs:
         loss, arrays = Loss.of(loss_fn, params(jax.random.key(seed)) if makes_params else params)
-        carry = arrays, _at_rate(optimizer, rate).init(arrays)
+        carry = arrays, _built(optimizer, settings).init(arrays)
         its_key = key if seeds is None else key_at(key, seed)
-        starts.append(_Lane(rate, its_key, carry, carry, np.int32(0)))
+        starts.append(_Lane(settings, its_key, carry, carry, np.int32(0)))
     lanes = _stacked(starts)
 
     every = order.per_epoch if check_every is None else COUNT.check("check_every", check_every)
@@ -163,7 +173,7 @@ def sweep(
             )
 
     history, lanes, runs = joined(pieces), jax.device_get(lanes._replace(key=None)), {}
-    for index, name in enumerate(itertools.product(*given.values())):
+    for index, name in enumerate(names):
         lane = jax.tree.map(operator.itemgetter(index), lanes)
         its_history = {entry: x[:, index] for entry, x in history.items()}
         runs[name if len(name) > 1 else name[0]] = _finished(lane, loss, total, its_history)

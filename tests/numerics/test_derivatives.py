@@ -21,7 +21,7 @@ def outcome(tx, params):
     inputs = random_tree((9, 4), "float64", 1)
 
     def loss(params):
-        return jnp.mean(jnp.sin(inputs @ params["kernel"] + params["bias"] + inputs) ** 2)
+        return jnp.mean(jax.nn.softplus(inputs @ params["kernel"] + params["bias"]) ** 2)
 
     def advance(now, _):
         value, grads = jax.value_and_grad(loss)(now[0])

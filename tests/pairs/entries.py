@@ -52,6 +52,7 @@ WRAPPERS = {
     "compress": lambda tx: g.compress(tx, "bfloat16"),
     "stochastic_rounding": g.stochastic_rounding,
     "packed": g.packed,
+    "monitor": lambda tx: g.monitor(tx, 2, stacked="layers"),
     "in_shard_map": lambda tx: g.in_shard_map(tx, ()),
     "named": lambda tx: g.named("inner", tx),
     "masked": lambda tx: g.chain(g.masked(tx, g.all_but("head")), g.masked(g.sgd(RATE), "head")),

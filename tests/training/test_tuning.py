@@ -136,3 +136,20 @@ def test_the_finder_on_data_with_no_noise():
     for y in (x.sum(1), x @ np.linspace(-1, 1, 5)):
         curve = g.find_learning_rate(loss, jnp.zeros(5), g.sgd, (x, y), batch_size=32)
         assert 0.05 < curve.suggestion < 0.2
+
+
+def test_sweep_over_other_hyperparameters():
+    def loss(w, x):
+        return jnp.mean((w - x) ** 2)
+
+    data, grid = jnp.arange(8.0), {"b1": [0.0, 0.5], "weight_decay": [0.0, 0.3]}
+    runs = g.sweep(
+        loss, 1.0, g.adamw, data, rates=[0.1, 0.2], grid=grid, seeds=[3], steps=5, batch_size=2
+    )
+    alone = g.fit(
+        loss, 1.0, g.adamw(0.2, 0.5, weight_decay=0.3), data, seed=3, steps=5, batch_size=2
+    )
+    assert len(runs) == 8
+    assert_close(runs[0.2, 0.5, 0.3, 3].params, alone.params)
+    by_rate = g.sweep(loss, 1.0, g.sgd, data, grid={"learning_rate": [0.5]}, steps=1)
+    assert_close(by_rate[0.5].params, 3.5)
