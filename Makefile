@@ -50,6 +50,7 @@ $(AUDIT_VENV)/ready: benchmarks/audit/requirements.txt
 # PYTHON must already have a CUDA build of JAX, and the dev extra.
 gpu:
 	$(PYTHON) -m benchmarks accelerator
+	$(PYTHON) -m benchmarks large
 
 gpu-tests:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n 12 -m "not nnx"

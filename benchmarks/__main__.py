@@ -24,7 +24,7 @@ from benchmarks import (
 STEP_SUITES = [steps.core, steps.interfaces, steps.torch, catalogue.wrappers, steps.compact]
 STEP_SUITES += [steps.packed, steps.matrix, steps.switched]
 OTHERS = [catalogue.catalogue, catalogue.nnx, polar.accuracy, loops.fit, loops.finder]
-OTHERS += [backward.backward, backward.peaks, accelerator.accelerator]
+OTHERS += [backward.backward, backward.peaks, accelerator.accelerator, accelerator.large]
 OTHERS += [full_batch.equations, full_batch.bounded, transfer.transfer, transfer.coordinates]
 OTHERS += [quality.quality, quality.accumulation, learning.tune, learning.time_to_loss]
 SUITES = {suite.__name__: suite for suite in STEP_SUITES + OTHERS}

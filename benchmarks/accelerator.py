@@ -15,7 +15,7 @@ import jax
 import optax
 
 import gradtx
-from benchmarks import backward, timing
+from benchmarks import backward, llama, timing
 from benchmarks.interfaces import in_torch, jitted
 from benchmarks.steps import HAS_TORCH, adamw, clipped, fused_adamw, lean
 from benchmarks.timing import ON_GPU
@@ -89,3 +89,24 @@ def accelerator():
     _row("float32", whole(clipped(gradtx), "float32"), peer=peer)
     for form in backward.FORMS:
         _row(f"6 bytes, {form}", whole(lean(clipped(gradtx)), "bfloat16", form), peer=peer)
+
+
+def large():
+    """Real steps of an 8B model. Run it alone, since a process's peak memory only grows."""
+    size, clip = llama.LLAMA_8B if ON_GPU else MODEL, gradtx.clip_by_global_norm(1.0)
+    columns = "Step, ms", "Compiler's peak, GB", "Real peak, GB", "Compile, s"
+    timing.header("Whole step on 1,024 tokens, with bfloat16 weights", "Work", *columns)
+    for work, tx, form in [
+        ("Adafactor", gradtx.stochastic_rounding(gradtx.adafactor(1e-3)), "in backward"),
+        ("clip + int8 Muon", lean(gradtx.chain(clip, gradtx.muon(1e-3))), "in backward"),
+        ("clip + int8 AdamW", lean(clipped(gradtx)), "in backward"),
+        ("clip + int8 AdamW", lean(clipped(gradtx)), "ordinary"),
+    ]:
+        start = backward.start(tx, "bfloat16", size, 1024, 1024)
+        step = timing.compiled(backward.whole_step(tx, form), *start)
+        del start
+        (seconds,) = timing.race(step.run, rounds=3)
+        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+        figures = seconds * 1e3, step.peak_bytes / 1e9, peak / 1e9, step.compile_seconds
+        timing.row(f"{work}, {form}", *map(timing.figure, figures))
+        del step

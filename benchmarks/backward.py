@@ -25,7 +25,7 @@ OPTIMIZERS = {
 }
 
 
-def start(tx, dtype, size, tokens):
+def start(tx, dtype, size, tokens, length=128):
     def fill(x):
         return (
             (0.02 * jnp.sin(jnp.arange(x.size, dtype="float32") ** 1.5))
@@ -34,7 +34,9 @@ def start(tx, dtype, size, tokens):
         )
 
     params = jax.jit(lambda: jax.tree.map(fill, llama.shapes(dtype, **size)))()
-    rows = np.random.default_rng(0).integers(size["vocabulary"], size=(tokens // 128, 129))
+    rows = np.random.default_rng(0).integers(
+        size["vocabulary"], size=(tokens // length, length + 1)
+    )
     return (params, jax.jit(tx.init)(params)), jnp.array(rows)
 
 

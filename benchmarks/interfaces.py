@@ -3,7 +3,6 @@
 import time
 
 import jax
-import numpy as np
 import optax
 
 import gradtx
@@ -86,7 +85,7 @@ def in_torch(make, tree, clip=False, keep=lambda x: True):
 
     def tensors(seed):
         leaves = filter(keep, jax.tree.leaves(shapes.arrays(tree, seed=seed)))
-        return [torch.tensor(np.array(x), device="cuda" if ON_GPU else "cpu") for x in leaves]
+        return [torch.from_dlpack(x).clone() for x in leaves]
 
     params = tensors(0)
     for param, grad in zip(params, tensors(1), strict=True):

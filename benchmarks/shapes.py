@@ -1,5 +1,6 @@
 """Parameter trees of known models, as shapes."""
 
+import functools
 import math
 
 import jax
@@ -68,6 +69,12 @@ def size(tree):
 def arrays(tree, dtype="float32", seed=0):
     """Random arrays in the named shapes, cut from one pool so that nothing needs compiling."""
     pool = (np.random.default_rng(seed).standard_normal(2**20 + 7) * 0.02).astype(jnp.dtype(dtype))
-    return jax.tree.map(
-        lambda shape: jnp.array(np.resize(pool, shape)), TREES[tree], is_leaf=_is_shape
-    )
+
+    @functools.cache
+    def first(shape):
+        return jnp.array(np.resize(pool, shape))
+
+    def array(shape):
+        return jax.device_put(first(shape), may_alias=False)
+
+    return jax.tree.map(array, TREES[tree], is_leaf=_is_shape)

@@ -1,4 +1,4 @@
-"""Whether the best learning rate stays put as the transformer grows, with `transfer` and without."""
+"""Whether the best learning rate stays put as the transformer grows."""
 
 import functools
 import itertools

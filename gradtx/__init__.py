@@ -51,6 +51,7 @@ from gradtx.wrappers.groups import freeze, partition
 from gradtx.wrappers.guards import dynamic_loss_scale, skip_nonfinite, skip_spikes
 from gradtx.wrappers.hyperparameters import inject_hyperparams, set_hyperparams
 from gradtx.wrappers.packing import packed
+from gradtx.wrappers.spreading import shard_state
 
 # isort: split
 # What follows is written with the names above.
@@ -258,6 +259,7 @@ __all__ = [
     "stochastic_rounding",
     "packed",
     "in_shard_map",
+    "shard_state",
     "monitor",
     # Schedules
     "constant_schedule",

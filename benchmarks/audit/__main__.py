@@ -9,12 +9,14 @@ import sys
 import tomllib
 
 import jax
+import numpy as np
 import optax
 
 import gradtx
 from benchmarks.audit import capacity, cases, h100, hlo, tricks
 
 BOUNDS = tomllib.loads(pathlib.Path(__file__).with_name("bounds.toml").read_text())
+_WHOLE = "kernels", "collectives"
 
 
 def _apply(tx, params, state, grads):
@@ -25,7 +27,7 @@ def _apply(tx, params, state, grads):
 
 def _start(case, tx, dtype):
     params = h100.placed(cases.TREES[case.tree](dtype), case.devices, case.spec_of)
-    per_device = sum(x.size for x in jax.tree.leaves(params)) / case.devices
+    per_device = sum(x.size for x in jax.tree.leaves(params)) / np.prod(case.devices)
     state = h100.initial_state(tx.init, params)
     if not isinstance(tx, gradtx.GradientTransformation):  # its jitted `init` would be replicated
         state = h100.placed(state, case.devices, case.spec_of)
@@ -40,14 +42,16 @@ def optimizer_step(case, tx, dtype):
         x.dtype.itemsize * jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype).size
         for x in jax.tree.leaves(state)
     )
-    gathered = work.collectives["all-gather"] * case.devices
+    gathered = work.collectives["all-gather"] * np.prod(case.devices)
     return {
         "moved": work.moved / size,
         "kernels": work.kernels,
         "state": held / size,
         "temporaries": program.memory_analysis().temp_size_in_bytes / size,
+        "collectives": work.exchanges,
         "sent": work.collectives.total() / size,
         "gathered": gathered / size,
+        "products": work.arithmetic / size / 1e3,
     }, program
 
 
@@ -67,7 +71,10 @@ def training_step(case, tx, dtype):
         step = gradtx.update_in_backward(tx, case.loss, **options).step
     program = h100.compile_step(step, params, state, tokens)
     peak = h100.peak_bytes(program)
-    return {"peak": peak / size, "GB": peak / 1e9}, program
+    counts = {"peak": peak / size, "GB": peak / 1e9}
+    return counts | {
+        "products": hlo.Program(program.as_text()).work().arithmetic / size / 1e3
+    }, program
 
 
 def _row(*cells):
@@ -76,7 +83,7 @@ def _row(*cells):
 
 def _cell(name, ours, theirs, bounds):
     text = " / ".join(
-        f"{counts[name]:.{0 if name == 'kernels' else 2}f}" for counts in (ours, theirs) if counts
+        f"{counts[name]:.{0 if name in _WHOLE else 2}f}" for counts in (ours, theirs) if counts
     )
     return text + (f" (≤ {bounds[name]})" if name in bounds else "")
 

@@ -12,6 +12,7 @@ import gradtx.optax
 from benchmarks import llama
 
 SMALL = dict(width=1024, hidden=2048, key_heads=2, vocabulary=4096)
+STACKED = optax.contrib.MuonDimensionNumbers(-2, -1)
 
 
 def _large(dtype):
@@ -27,6 +28,10 @@ TREES = {
     "unstacked": lambda dtype: llama.as_list(llama.shapes(dtype, layers=2, **SMALL)),
     "stacked": lambda dtype: llama.shapes(dtype, layers=8, **SMALL),
     "experts": lambda dtype: {"experts": jax.ShapeDtypeStruct((64, 1024, 2048), dtype)},
+    "stacked experts": lambda dtype: {"experts": jax.ShapeDtypeStruct((4, 16, 1024, 2048), dtype)},
+    "16 wide in a list": lambda dtype: [{"up": jax.ShapeDtypeStruct((4096, 14336), dtype)}] * 16,
+    "16 wide": lambda dtype: {"up": jax.ShapeDtypeStruct((16, 4096, 14336), dtype)},
+    "aspect 4": lambda dtype: {"up": jax.ShapeDtypeStruct((1, 2048, 8192), dtype)},
     "8B": _large,
     "8B in two stacks": _two_stacks,
     "8B on axis 1": lambda dtype: llama.rearranged(_large(dtype), lambda x: (x[1], x[0], *x[2:])),
@@ -41,7 +46,7 @@ class Case:
     peer: object = None  # Optax's, on float32 weights
     tree: str = "unstacked"
     dtype: str = "float32"
-    devices: int = 1
+    devices: int | tuple[int, int] = 1
     microbatches: int = 0  # of `update_in_backward`; 0 is an ordinary step
     tokens: int = 1024  # for each device and micro-batch
     loss: Callable = llama.loss
@@ -107,6 +112,22 @@ def optimizer_steps():
     yield Case("clip + AdamW, int8 state", int8, devices=8)
     yield Case("clip + AdamW, 6 bytes", lean(ours), None, "stacked", devices=8, **narrow)
     yield Case("muon", gradtx.muon(1e-3), None, "experts", devices=8, spec_of=lambda x: jax.P("x"))
+    every = gradtx.muon(1e-3, matrices=True, axes={True: (-2, -1)})
+    yield Case(
+        "muon", every, optax.contrib.muon(1e-3, muon_weight_dimension_numbers=STACKED), "aspect 4"
+    )
+    yield Case(
+        "muon", every, None, "stacked experts", devices=8, spec_of=lambda x: jax.P(None, "x")
+    )
+    on_both = {"spec_of": lambda x: jax.P(*[None] * (x.ndim - 2), "x", "y")}
+    for tree, devices in [("16 wide in a list", (4, 2)), ("16 wide", (4, 2)), ("16 wide", (8, 8))]:
+        yield Case("muon", every, None, tree, devices=devices, **on_both)
+    yield Case(
+        "shard_state(AdamW)",
+        gradtx.shard_state(adamw(gradtx)),
+        devices=8,
+        spec_of=lambda x: jax.P(),
+    )
     for make in (gradtx.soap, gradtx.shampoo):
         yield Case(make.__name__, make(1e-3), None, "stacked", devices=8, costly_share=0.1)
 
@@ -126,6 +147,7 @@ def training_steps():
     yield Case("in backward: clip + AdamW, 4 bytes", lean(ours), devices=8, **layerwise)
     yield Case("in backward: the same, 8 micro-batches", lean(ours), microbatches=8, **narrow)
     yield Case("in backward: clip + Muon, 3 bytes", lean(muon), **layerwise)
+    yield Case("in backward: clip + Muon, 3 bytes", lean(muon), devices=8, **layerwise)
     name, on_axis_1 = "in backward: clip + AdamW, 4 bytes", functools.partial(llama.loss, axis=1)
     yield Case(name, lean(ours), **layerwise | {"tree": "8B in two stacks"})
     yield Case(name, lean(ours), **layerwise | {"tree": "8B on axis 1"}, loss=on_axis_1)

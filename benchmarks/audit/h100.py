@@ -39,11 +39,11 @@ _TARGET = (
 
 @functools.cache
 def mesh(count):
-    """`count` H100s along one Auto axis, "x"."""
+    """H100s along the Auto axis "x". With two counts, along "x" and "y"."""
     found = topologies.get_topology_desc(
-        "h100", "cuda", target_config=_TARGET, topology=f"1x1x{count}"
+        "h100", "cuda", target_config=_TARGET, topology=f"1x1x{np.prod(count)}"
     )
-    return jax.sharding.Mesh(np.array(found.devices), ("x",))
+    return jax.sharding.Mesh(np.array(found.devices).reshape(count), ("x", "y")[: np.size(count)])
 
 
 def placed(tree, count, spec_of=lambda x: jax.P()):

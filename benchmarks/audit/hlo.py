@@ -22,16 +22,21 @@ class Instruction(NamedTuple):
     operands: list[str]
     text: str  # all that follows the opcode
     is_root: bool
+    shape: list[int]  # of its first result
 
 
 @dataclasses.dataclass
 class Work:
     moved: float = 0  # bytes read and written
     kernels: float = 0
+    arithmetic: float = 0  # multiplications and additions in matrix products
+    exchanges: float = 0  # the number of collectives
     collectives: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, other, times=1):
         self.moved += times * other.moved
+        self.arithmetic += times * other.arithmetic
+        self.exchanges += times * other.exchanges
         self.kernels += times * other.kernels
         self.collectives.update({kind: times * n for kind, n in other.collectives.items()})
 
@@ -55,7 +60,10 @@ class Program:
             elif match := _LINE.match(line):
                 root, name, shapes, opcode, rest = match.groups()
                 operands = re.findall(r"%([\w.-]+)", rest.partition(")")[0])
-                current[name] = Instruction(name, _size(shapes), opcode, operands, rest, bool(root))
+                dims = [int(n) for n in [*_SHAPE.findall(shapes), (0, "")][0][1].split(",") if n]
+                current[name] = Instruction(
+                    name, _size(shapes), opcode, operands, rest, bool(root), dims
+                )
 
     def work(self, name=None, costly_share=1.0):
         """A loop counts once per trip. A branch takes its costliest way `costly_share` of the time,
@@ -78,12 +86,22 @@ class Program:
                 total.add(self.work(called[0], costly_share))
             elif each.opcode not in _NO_WORK and not each.opcode.endswith("-done"):
                 total.add(self._kernel(each, body, called))
+                total.arithmetic += self._arithmetic(each, body)
         return total
+
+    def _arithmetic(self, each, body):
+        if summed := re.search(r'lhs_contracting_dim\w+"?[=:][{[]([\d",]*)', each.text):
+            left = body[each.operands[0]].shape
+            return 2 * math.prod(
+                [*each.shape, *(left[int(a)] for a in re.findall(r"\d+", summed[1]))]
+            )
+        inner = self.computations.get("".join(re.findall(r"calls=%([\w.-]+)", each.text)), {})
+        return sum(self._arithmetic(x, inner) for x in inner.values())
 
     def _kernel(self, each, body, called):
         if kind := _COLLECTIVE.match(each.opcode):
             sent = sum(body[name].size for name in each.operands)
-            return Work(0, 1, collections.Counter({kind[0]: sent}))
+            return Work(0, 1, 0, 1, collections.Counter({kind[0]: sent}))
         if each.opcode in ("fusion", "fusion-start"):
             return Work(_fused_bytes(self.computations[called[0]]), 1)
         if each.opcode in _SLICES:

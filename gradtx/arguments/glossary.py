@@ -39,6 +39,8 @@ blocks, as for a fused qkv weight. A function from the parameters to such a dict
     "adam_b1": "`b1` for the parameters that go to AdamW.",
     "adam_b2": "`b2` for the parameters that go to AdamW.",
     "refresh_every": "The number of steps between two decompositions.",
+    "kl": "Whitens the gradient by one side's average before it enters the other's. That minimizes \
+the Kullback-Leibler divergence to the gradient's covariance (Lin et al., 2025).",
     "max_dim": "A side of a matrix that is longer than this gets no preconditioner.",
     "fraction": "The share of each matrix's output neurons that take a step: the largest ones.",
     "coefficients": "One `(a, b, c)` for all steps, or one for each, in place of Polar Express. \

@@ -70,6 +70,6 @@ def _slot(buffer: Buffer, name: str, scope: Scope, params: Leaves) -> PyTree:
         slot = Slot(jnp.array(param, leaf.dtype))
     else:
         slot = compression.filled(param, buffer.initial, leaf, buffer.fewest_bits, buffer.holds)
-    if buffer.sharded:
-        slot = jax.tree.map(lambda x: placement.spread(x, original), slot)
+    if buffer.sharded or name in scope.spread:
+        slot = placement.spread(slot, original)
     return placement.near(slot, original)

@@ -159,6 +159,7 @@ class Scope:
     keeps_params: bool = False  # whether the leaves stay parameters, and never packs or projections
     clock: str = keys.STEP  # the key of the step count that schedules read
     compression: Compression = Compression()  # noqa: RUF009
+    spread: frozenset[str] = frozenset()  # the leaves whose buffers are split over all devices
     reshaped: bool = False  # whether a projection has given the leaves other shapes
 
     def replace(self, **changes: Any) -> Scope:

@@ -18,7 +18,7 @@ from gradtx.core.loss_scaling import LossScaling
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.plan import Plan, Value
 from gradtx.core.stage import Scope, Trait
-from gradtx.numerics import placement, rounding
+from gradtx.numerics import placement, rounding, xla
 from gradtx.storage.leaves import Condition
 from gradtx.trees import Leaves, PyTree, listed
 
@@ -31,8 +31,8 @@ class Runner(Context):
 
     Trees are flat dicts from a path to an array, and have only the leaves that got a gradient. The
     methods are `run`, `buffer`, `load`, `store`, `value`, `keyword`, `measure`, `params`,
-    `param_dtype`, `tree` and `value_and_grad`. The attributes are `step`, `dtype`, `keywords` and
-    `axes`. gradtx makes the runner; `Wrapper` has an example.
+    `param_dtype`, `like_param`, `tree` and `value_and_grad`. The attributes are `step`, `dtype`,
+    `keywords` and `axes`. gradtx makes the runner; `Wrapper` has an example.
     """
 
     _returned: list[Gate] = dataclasses.field(default_factory=list)  # by each `run` so far
@@ -100,6 +100,11 @@ class Runner(Context):
         """The dtype in which the caller holds a parameter."""
         param = self.scope.tree.leaves[self.scope.leaves[name].members[0]]
         return jax.typeof(param).dtype  # type: ignore[no-any-return]
+
+    def like_param(self, name: str, x: jax.Array) -> jax.Array:
+        """`x` in its parameter's dtype. On a mesh it gets that dtype before it is sent anywhere."""
+        param = self.scope.tree.leaves[self.scope.leaves[name].members[0]]
+        return xla.cast_at_home(x, placement.on_device(param), self.step)
 
 
 def _runner(ctx: Context) -> Runner:

@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from gradtx.arguments.glossary import documented
 from gradtx.matrices.axes import Axes
+from gradtx.matrices.dealing import dealt, devices_of, home_of, spread
 from gradtx.matrices.polar import ELEMENTS_PER_BATCH, polar_factors
 from gradtx.numerics import placement, xla
 from gradtx.trees import Leaves
@@ -22,26 +22,6 @@ def largest_rows(matrices: Array, fraction: float) -> Array:
     """The indices of the output neurons whose weights have the largest L1 norms."""
     sizes = jnp.sum(jnp.abs(lax.stop_gradient(matrices)), axis=-2)
     return lax.top_k(sizes, math.ceil(fraction * sizes.shape[-1]))[1]
-
-
-def _spread(function: Callable[[Array], Array], stack: Array) -> Array:
-    """`function` of a stack, with whole matrices dealt out to the devices of its mesh."""
-    mesh = jax.typeof(stack).sharding.mesh
-    if mesh.size <= 1 or mesh.manual_axes or placement.by_layer.value:
-        return function(stack)
-    padded = jnp.pad(stack, [(0, -len(stack) % mesh.size), (0, 0), (0, 0)])
-    # One mesh axis at a time, which XLA does by all-to-all. In one go it would gather the stack.
-    free = PartitionSpec.UNCONSTRAINED
-    stops = [PartitionSpec(mesh.axis_names[:n], free, free) for n in range(1, len(mesh.shape))]
-    dealt = PartitionSpec(mesh.axis_names)
-
-    def via(specs: list[PartitionSpec], x: Array) -> Array:
-        for spec in specs:
-            x = lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
-        return x
-
-    result = jax.shard_map(function, mesh=mesh, in_specs=dealt, out_specs=dealt)(via(stops, padded))
-    return via(stops[::-1], result)[: len(stack)]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -63,18 +43,25 @@ def _put(factors: Array, rows: Array | None, like: Array, axes: Axes) -> Array:
     return axes.unfold(factors, like)
 
 
-def _batches(stacks: Leaves) -> Iterator[list[str]]:
-    """The paths of the stacks that are to be joined."""
+def _batches(stacks: Leaves, alone: Collection[str]) -> Iterator[list[str]]:
+    """The paths of the stacks that are to be joined. Each device's part of a batch is bounded."""
     alike: dict[Hashable, list[str]] = {}
     for path, x in stacks.items():
-        # A stack that may be sharded already, as experts are, is best left where it is.
-        devices = jax.typeof(x).sharding.mesh.size
-        is_alone = x.size >= ELEMENTS_PER_BATCH or (devices > 1 and len(x) % devices == 0)
-        is_alone |= placement.by_layer.value
-        alike.setdefault(path if is_alone else (x.shape[1:], x.dtype), []).append(path)
+        alike.setdefault(path if path in alone else (x.shape[1:], x.dtype), []).append(path)
     for group in sorted(alike.values(), key=lambda paths: stacks[paths[0]].size):
-        count = math.ceil(sum(stacks[path].size for path in group) / ELEMENTS_PER_BATCH)
-        yield from filter(None, (group[start::count] for start in range(count)))
+        first, batch, count = stacks[group[0]], list[str](), 0
+        most = devices_of(first) * max(ELEMENTS_PER_BATCH // first[0].size, 1)
+        # Batches of equal length share their compiled code.
+        rounds = math.ceil(sum(len(stacks[path]) for path in group) / most)
+        most = devices_of(first) * math.ceil(
+            sum(len(stacks[p]) for p in group) / rounds / devices_of(first)
+        )
+        for path in group:
+            if batch and count + len(stacks[path]) > most:
+                yield batch
+                batch, count = [], 0
+            batch, count = [*batch, path], count + len(stacks[path])
+        yield batch
 
 
 @documented
@@ -101,22 +88,42 @@ def polar(
     sequence = rows and tuple(map(tuple, rows))
     iterate = functools.partial(polar_factors, steps=steps, coefficients=sequence)
 
+    stack_axes = {path: _stack_axes(x, axes[path]) for path, x in arrays.items()}
+    # Asked here, where Explicit axes still show.
+    homes = {
+        p: home
+        for p, x in arrays.items()
+        if not placement.by_layer.value and (home := home_of(x, stack_axes[p]))
+    }
+
+    def of_batch(paths: list[str], stack: Array) -> Array:
+        if (path := paths[0]) not in homes:
+            return spread(iterate, stack)
+        shape = [arrays[path].shape[axis] for axis in stack_axes[path]]
+        unmerged = stack.reshape(*shape, -1, *stack.shape[1:])
+        return dealt(iterate, unmerged, (*homes[path], ())).reshape(stack.shape)
+
     def run(arrays: Leaves) -> Leaves:
         taken = {path: _take(x, axes[path], fraction) for path, x in arrays.items()}
-        batches = list(_batches({path: stack for path, (stack, _) in taken.items()}))
+        stacks = {path: stack for path, (stack, _) in taken.items()}
+        batches = list(_batches(stacks, stacks if placement.by_layer.value else homes))
         done, earlier = list[Array](), None
         for paths in batches:
-            stack = jnp.concatenate([taken[path][0] for path in paths])
+            stack = jnp.concatenate([stacks[path] for path in paths])
             takes_turns = stack.size >= ELEMENTS_PER_BATCH and not placement.by_layer.value
             if takes_turns and earlier is not None:  # or all would need their memory at once
                 done[earlier], stack = xla.after(done[earlier], stack)
             earlier = len(done) if takes_turns else earlier
-            done.append(_spread(iterate, stack))
+            done.append(of_batch(paths, stack))
         result = {}
         for paths, stack in zip(batches, done, strict=True):
-            pieces = lax.split(stack, [len(taken[path][0]) for path in paths])
+            pieces = lax.split(stack, [len(stacks[path]) for path in paths])
             for path, factors in zip(paths, pieces, strict=True):
                 result[path] = _put(factors, taken[path][1], arrays[path], axes[path])
         return result
 
     return placement.auto_sharded(run, arrays, like=arrays)  # type: ignore[no-any-return]
+
+
+def _stack_axes(x: Array, axes: Axes) -> list[int]:
+    return [axis for axis in range(-x.ndim, 0) if axis not in axes.inputs + axes.outputs]

@@ -82,3 +82,32 @@ def with_rational_start(steps: int) -> Coefficients:
     low *= (slope + cubic * low**2) / (1 + c * low**2)
     rest, _ = _greedy(low, steps - _STEPS_PER_RATIONAL, headroom=1.0)
     return Rational(cubic / c, slope - cubic / c, c), *rest
+
+
+class Switch(NamedTuple):
+    """The step P ← a·P² + b·S + c·I on a polynomial in X Xᵀ. S is P, or the P before it."""
+
+    a: float
+    b: float
+    c: float
+    is_same: bool
+
+
+# Polar Switch (Du and Su, 2026). Each round starts from P = X Xᵀ and ends with X ← P X. The two
+# take [0.001, 1] to [0.872, 1.106], in fewer products than five steps of Polar Express.
+POLAR_SWITCH = (
+    (
+        Switch(1, -1.039372688617118, 0.0011376825939118764, False),
+        Switch(164.07644513428048, 49.58061223879703, 0.000500089059050944, True),
+        Switch(1, 4.238519015111072, 2.9096036081096996, True),
+        Switch(1, -0.7099643179341211, -3.188845137257469, False),
+        Switch(1, 0.10116427259090495, 0.36987195573416237, False),
+    ),
+    (
+        Switch(3.6023274985419302, -6.05371713371231, 0.03621204508077079, False),
+        Switch(1, 2.8221769622596162, 1.4534435713646865, True),
+        Switch(1, 0.528763355325636, -0.15855532053714858, False),
+        Switch(1, -0.3880284725332113, -0.745819141374713, False),
+        Switch(1, 2.072314176413394, 3.287628403409071, False),
+    ),
+)

@@ -14,12 +14,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from gradtx.matrices.coefficients import Coefficients, Rational, polar_express, with_rational_start
+from gradtx.matrices.coefficients import (
+    POLAR_SWITCH,
+    Coefficients,
+    Rational,
+    polar_express,
+    with_rational_start,
+)
+from gradtx.matrices.dealing import by_rows, devices_of
 from gradtx.numerics import placement
 from gradtx.numerics.norms import norm, one_if_zero, square
 
 ELEMENTS_PER_BATCH = 2**26  # bounds the temporaries of one batch of products
 _UNIT = 64.0  # what 1 is stored as in half precision: a large matrix's entries would be subnormal
+_HEADROOM = 1.01  # for what rounding adds to the largest eigenvalue
+_SWITCH_SIDE = 2048
 _GRAM_ASPECT = 1.5  # the aspect ratio above which the Gram form takes fewer operations
 
 
@@ -39,6 +48,46 @@ def _normalized(x: Array, dtype: DTypeLike) -> Array:
     return (x / one_if_zero(norm(x, (-2, -1))) * _UNIT).astype(dtype)
 
 
+def _shared_out(x: Array) -> Array:
+    """Where several devices share a matrix, they divide its longer side."""
+    return by_rows(x.mT).mT if x.shape[-2] < x.shape[-1] else by_rows(x)
+
+
+def _product(a: Array, b: Array, dtype: DTypeLike, result: DTypeLike) -> Array:
+    product = jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
+    return _shared_out(product)
+
+
+def _shrinkage(r2: Array) -> Array:
+    """1 / ‖R²‖^(1/2), which bounds R's largest eigenvalue far better than its trace does."""
+    return one_if_zero(jnp.sum(square(r2), (-2, -1), keepdims=True)) ** -0.25
+
+
+def _switched(x: Array) -> Array:
+    """Polar Switch, for a normalized float16 matrix or stack. Each P is rounded only once."""
+    is_wide = x.shape[-2] <= x.shape[-1]
+    eye = jnp.expand_dims(jnp.eye(min(x.shape[-2:]), dtype=jnp.float32), range(x.ndim - 2))
+    times = functools.partial(_product, dtype=x.dtype, result=jnp.float32)
+
+    def gram(x: Array) -> Array:
+        return times(x, x.mT, result=x.dtype) if is_wide else times(x.mT, x, result=x.dtype)
+
+    for steps in POLAR_SWITCH:
+        squared = times(r := gram(x), r)
+        # The first round also divides X by a bound on its largest singular value.
+        is_first, unit = steps is POLAR_SWITCH[0], jnp.float32(1)
+        if is_first:
+            unit = _shrinkage(squared * _UNIT**-4) * _UNIT**-2 / _HEADROOM
+        earlier = now = unit * r.astype(jnp.float32)
+        for at, (a, b, c, is_same) in enumerate(steps):
+            squared = times(now, now) if at else unit * unit * squared
+            exact = a * squared + b * (now if is_same else earlier) + c * eye
+            earlier, now = now, exact.astype(x.dtype).astype(jnp.float32)
+        p = exact * (jnp.sqrt(unit) if is_first else _UNIT)
+        x = times(p, x, result=x.dtype) if is_wide else times(x, p, result=x.dtype)
+    return x
+
+
 def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: DTypeLike) -> Array:
     """Works on the shorter side of a normalized matrix or stack, with products in its dtype."""
     wide = x.shape[-2] <= x.shape[-1]
@@ -46,7 +95,7 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: DTypeLike
     dtype = x.dtype
 
     def times(a: Array, b: Array, result: DTypeLike = dtype) -> Array:
-        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result)
+        return _product(a, b, dtype, result)
 
     def gram(x: Array) -> Array:
         return times(x, x.mT.conj()) if wide else times(x.mT.conj(), x)
@@ -63,8 +112,8 @@ def _iterate(x: Array, coefficients: Coefficients, tight: bool, exact: DTypeLike
         size = one_if_zero(jnp.trace(r, axis1=-2, axis2=-1)[..., None, None].real)
         r = r / size
     r, r2 = r.astype(exact) * unit, times(r, r, exact) * unit**2
-    if tight:  # ‖R²‖^(1/4) bounds the largest singular value far better than the Frobenius norm
-        shrink = one_if_zero(jnp.sum(square(r2), (-2, -1), keepdims=True)) ** -0.25
+    if tight:
+        shrink = _shrinkage(r2)
         r, r2, size = r * shrink, r2 * square(shrink), size / shrink
     scale = size**-0.5
 
@@ -94,7 +143,7 @@ def _in_batches(function: Callable[[Array], Array], stack: Array) -> Array:
         return lax.map(function, stack)  # type: ignore[no-any-return]
     fitting = max(ELEMENTS_PER_BATCH // math.prod(stack.shape[1:]), 1)
     size = max(n for n in range(1, min(fitting, len(stack)) + 1) if len(stack) % n == 0)
-    if size == len(stack):
+    if size == len(stack) or devices_of(stack) > 1:
         return function(stack)
 
     def body(index: Array, stack: Array) -> Array:
@@ -108,7 +157,13 @@ def _polar(x: Array, coefficients: Coefficients, tight: bool, dtype: DTypeLike) 
     """With products in `dtype`, if the arithmetic is float32."""
     wide = placement.widen(x)
     dtype = dtype if wide.dtype == jnp.float32 else wide.dtype
-    result = _iterate(_normalized(wide, dtype), coefficients, tight, wide.dtype)
+    start = _shared_out(_normalized(wide, dtype))
+    # Polar Switch has the reach of five steps, and needs float16's digits. It moves more bytes,
+    # which the saved products make up for only in a large, oblong matrix.
+    short, long = sorted(x.shape[-2:])
+    is_switched = tight and dtype == jnp.float16 and len(coefficients) == 5
+    is_switched &= short >= _SWITCH_SIDE and long > _GRAM_ASPECT * short
+    result = _switched(start) if is_switched else _iterate(start, coefficients, tight, wide.dtype)
     return (result if dtype == wide.dtype else result.astype(wide.dtype) / _UNIT).astype(x.dtype)
 
 

@@ -2,16 +2,19 @@
 
 import fnmatch
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 from gradtx import trees
-from gradtx.core.pair import GradientTransformation, piece
+from gradtx.core.pair import GradientTransformation, piece, stage_of
 from gradtx.core.stage import Scope, Stage
-from gradtx.matrices.axes import layout_of
+from gradtx.matrices.axes import AxesBySelector, MatrixAxes, layout_of
+from gradtx.matrices.dealing import devices_of
 from gradtx.matrices.hidden import hidden_matrices
 from gradtx.selectors import Selector, Tree, as_glob
 from gradtx.storage import layouts
 from gradtx.storage.store import State
 from gradtx.wrappers.groups import Groups
+from gradtx.wrappers.spreading import Spread
 
 
 class Route(Groups):
@@ -45,6 +48,35 @@ class Route(Groups):
                 f"are matrices. To continue that run as it was, give matrices={selector}. "
                 "To switch, use gradtx.carry_over(state, tx, params, drop=True)."
             )
+
+
+class _WithItsMatrices(Spread):
+    def __init__(self, inner: Stage, axes: AxesBySelector) -> None:
+        super().__init__(inner)
+        self.per_leaf = {"axes": MatrixAxes(axes)}
+
+    def chosen(self, scope: Scope) -> frozenset[str]:
+        def is_dealt(name: str, axes: Any) -> bool:
+            param = scope.tree.leaves.get(name)
+            if param is None or -param.ndim in axes.inputs + axes.outputs:
+                return False
+            return bool(len(param) % devices_of(param) == 0)
+
+        return frozenset(
+            name for name, axes in scope.facts()["axes"].items() if is_dealt(name, axes)
+        )
+
+
+@piece
+def on_whole_matrices(tx: GradientTransformation, axes: AxesBySelector = None) -> Stage:
+    """On a mesh, gives each device whole matrices of a stack, and all their state, as SOAP does.
+
+    Only the gradient and the result then travel. It applies where the devices divide axis 0.
+
+    Examples:
+        >>> tx = gradtx.extend.on_whole_matrices(gradtx.normalize_rows())
+    """
+    return _WithItsMatrices(stage_of(tx), axes)
 
 
 @piece

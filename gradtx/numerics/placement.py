@@ -85,19 +85,37 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))  # type: ignore[no-any-return]
 
 
-def spread(x: jax.Array, param: jax.Array) -> jax.Array:
-    """`x`, split along the first axis that divides over all the devices of `param`."""
+def spread[T](tree: T, param: jax.Array) -> T:
+    """Each array, split along its first axis that divides over all the devices of `param`."""
     is_concrete = not isinstance(param, jax.core.Tracer)
     mesh = getattr(param.sharding, "mesh", None) if is_concrete else jax.typeof(param).sharding.mesh
     if mesh is None or mesh.size <= 1 or mesh.manual_axes:
-        return x
-    axis = next((axis for axis, n in enumerate(x.shape) if n % mesh.size == 0), None)
-    if axis is None:
-        return x
-    home = NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
-    if is_concrete:
+        return tree
+
+    def split(x: jax.Array) -> jax.Array:
+        axis = next((axis for axis, n in enumerate(x.shape) if n % mesh.size == 0), None)
+        return (
+            x
+            if axis is None
+            else _moved(x, NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names)))
+        )
+
+    return jax.tree.map(split, tree)  # type: ignore[no-any-return]
+
+
+def on_every_device(x: jax.Array) -> jax.Array:
+    mesh = jax.typeof(x).sharding.mesh
+    return (
+        _moved(x, NamedSharding(mesh, PartitionSpec()))
+        if on_mesh(x) and not mesh.manual_axes
+        else x
+    )
+
+
+def _moved(x: jax.Array, home: NamedSharding) -> jax.Array:
+    if isinstance(home.mesh, jax.sharding.Mesh):
         return jax.device_put(x, home)  # type: ignore[no-any-return]
-    if mesh.explicit_axes:
+    if home.mesh.explicit_axes:
         return jax.sharding.reshard(x, home)  # type: ignore[no-any-return]
     return lax.with_sharding_constraint(x, home)  # type: ignore[no-any-return]
 

@@ -102,6 +102,18 @@ def computed(x: ArrayLike, old: jax.Array, next_step: jax.Array) -> jax.Array:
     return jnp.where(next_step > 0, x, old)
 
 
+def cast_at_home(x: jax.Array, like: jax.Array, step: jax.Array) -> jax.Array:
+    """`x` in the dtype of `like`.
+
+    Under Auto mesh axes, a later change of layout would spread back to the float32 arrays that `x`
+    is made from, and those would be sent. Seeming to depend on `like` stops that.
+    """
+    x, mesh = x.astype(like.dtype), jax.typeof(x).sharding.mesh
+    if mesh.size <= 1 or not mesh.auto_axes or placement.by_layer.value or x.shape != like.shape:
+        return x
+    return unfused(jnp.where(step >= 0, x, like))
+
+
 def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
     """`arrays`, each of which seems to depend on all others of its shape.
 

@@ -15,6 +15,7 @@ from gradtx.extend import (
     Positive,
     Roles,
     Selector,
+    on_whole_matrices,
     route,
     with_roles,
 )
@@ -171,6 +172,7 @@ def soap(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
     *,
+    kl: bool = False,
     refresh_every: Count = 10,
     max_dim: Count = 4096,
     roles: Roles | None = None,
@@ -194,10 +196,10 @@ def soap(
     adam = chain(along(v=corrected(second_moment(b2), b2)), divide_by_root(eps))
     direction = chain(
         fork(m=corrected(momentum(b1), b1), v=identity()),
-        in_eigenbasis(adam, b2, refresh_every, max_dim, axes),
+        in_eigenbasis(adam, b2, refresh_every, max_dim, axes, kl),
     )
     return chain(
-        route(direction, scale_by_adam(b1, b2, eps), matrices),
+        route(on_whole_matrices(direction, axes), scale_by_adam(b1, b2, eps), matrices),
         _decay_and_rate(weight_decay, mask, learning_rate),
     )
 
@@ -242,6 +244,6 @@ def shampoo(
         graft(),
     )
     return chain(
-        route(direction, scale_by_adam(b1, b2, eps), matrices),
+        route(on_whole_matrices(direction, axes), scale_by_adam(b1, b2, eps), matrices),
         _decay_and_rate(weight_decay, mask, learning_rate),
     )

@@ -1,6 +1,7 @@
 """Preconditioners built from the two Gram matrices of the gradient, G Gᵀ and Gᵀ G."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -16,7 +17,9 @@ from gradtx.extend import (
     Number,
     Positive,
     bounded,
+    norm,
     quotient,
+    root,
     without_derivative,
 )
 from gradtx.transforms.moments import Pair, average
@@ -25,6 +28,7 @@ from gradtx.transforms.moments import Pair, average
 type Sides = dict[str, dict[str, Array]]
 type Derive = Callable[[Array, Array], Array]  # the next factor, from the Gram matrix and the last
 _GRAMS = {"inputs": "bik,bjk->bij", "outputs": "bki,bkj->bij"}
+_FLOOR = 1e-6  # the share of the mean eigenvalue under which float32 knows nothing
 
 # An accelerator's default, TF32 or bfloat16, loses the small eigenvalues that these divide by.
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -44,13 +48,40 @@ def _start(max_dim: int, param: Array, axes: Axes) -> Sides:
     }
 
 
-def _tracked(sides: Sides, g: Array, decay: Number, phase: Array, derive: list[Derive]) -> Sides:
+def _whitened(g: Array, sides: Sides, side: str) -> Array:
+    """`g` times the inverse root of one side's average, as its basis shows that, over √size."""
+    gram, basis = sides[side]["gram"], sides[side]["factor"]
+    values = jnp.sum(basis.conj() * _matmul(gram, basis), -2).real
+    values = jnp.maximum(values, _FLOOR * values.mean(-1, keepdims=True))
+    factor = basis * quotient(1, root(values * values.shape[-1]))[:, None].astype(g.dtype)
+    return _multiply(g, {side: {"factor": factor}}, adjoint=True)
+
+
+def _with_first_guess(sides: Sides, g: Array) -> Sides:
+    """Where an average is still 0, the one that white noise of the size of `g` would leave."""
+    size = norm(g, (-2, -1)) / math.sqrt(g[0].size)
+
+    def guessed(gram: Array) -> Array:
+        is_empty = jnp.trace(gram, axis1=-2, axis2=-1)[:, None, None] == 0
+        return jnp.where(
+            is_empty,
+            (size * jnp.eye(gram.shape[-1], dtype=size.dtype)[None]).astype(gram.dtype),
+            gram,
+        )
+
+    return {side: old | {"gram": guessed(old["gram"])} for side, old in sides.items()}
+
+
+def _tracked(
+    sides: Sides, g: Array, decay: Number, phase: Array, derive: list[Derive], kl: bool = False
+) -> Sides:
     """Averages the Gram matrices. Phase 0 keeps the factors, and phase n uses `derive[n - 1]`."""
-    g, new = bounded(g, 2**32), {}
-    for side, old in sides.items():
-        gram = average(old["gram"], _einsum(_GRAMS[side], g, g.conj()), decay)
-        factor = _refreshed(phase, gram, old["factor"], derive)
-        new[side] = {"gram": gram, "factor": factor}
+    g, new, kl = bounded(g, 2**32), {}, kl and len(sides) == 2
+    sides = _with_first_guess(sides, g) if kl else sides
+    for (side, old), other in zip(sides.items(), reversed(sides), strict=True):
+        x = bounded(_whitened(g, sides, other), 2**32) if kl else g
+        gram = average(old["gram"], _einsum(_GRAMS[side], x, x.conj()), decay)
+        new[side] = {"gram": gram, "factor": _refreshed(phase, gram, old["factor"], derive)}
     return new
 
 
@@ -178,6 +209,7 @@ def in_eigenbasis(
     refresh_every: Count = 10,
     max_dim: Count = 4096,
     axes: AxesBySelector = None,
+    kl: bool = False,
 ) -> GradientTransformation:
     """Runs a transformation in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2025).
 
@@ -197,7 +229,7 @@ def in_eigenbasis(
         g: Array, sides: Sides, count: Array, axes: Axes, decay: Number
     ) -> tuple[Array, Sides]:
         phase = jnp.where(count == 0, 1, jnp.where(count % refresh_every == 0, 2, 0))
-        return g, _tracked(sides, axes.fold(g), decay, phase, [_eigenvectors, _power_step])
+        return g, _tracked(sides, axes.fold(g), decay, phase, [_eigenvectors, _power_step], kl)
 
     # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding
     # noise around that up. So the basis is always from before it: at first, the identity.

@@ -40,7 +40,7 @@ class Orthogonalize(Wrapper):
             # A float32 copy of a large stack would be the peak of the whole step. Its gradient
             # had no more digits than this.
             is_large = x.size > _LARGE and runner.param_dtype(path) == jnp.bfloat16
-            return x.astype(jnp.bfloat16) if is_large else widen(x)
+            return runner.like_param(path, x) if is_large else widen(x)
 
         return polar({p: typed(p, x) for p, x in updates.items()}, runner.axes, *self.settings)
 
@@ -57,10 +57,13 @@ def orthogonalize(
     Each matrix U S Vᵀ becomes about U Vᵀ, by Newton-Schulz steps with the coefficients of Polar
     Express (Amsel et al., 2025). Products are half precision on accelerators.
 
-    Five steps bring every singular value above 0.1% of the largest to within 15% of 1, and six to
-    within 0.3%. Four reach down to 0.3%, within 25%. On a CPU, one Cholesky factorization does the
-    work of the first four of five or more steps. The values then land elsewhere in that band, which
-    is 16% wide on either side for five steps.
+    Five steps bring every singular value above 0.1% of a bound to within 16% of 1, and six to
+    within 0.3%. Four reach down to 0.3%, within 25%. That bound is (Σ sᵢ⁸)^(1/8): about the largest
+    value if one stands out, and twice that if 256 are equal.
+
+    Two shortcuts land elsewhere in the same band. On a CPU, one Cholesky factorization does the
+    work of the first four steps. On a GPU, a large oblong matrix gets Polar Switch (Du and Su,
+    2026) in place of five steps.
 
     Args:
         steps: How many Newton-Schulz steps to take.

@@ -10,6 +10,7 @@ import sys
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -281,3 +282,48 @@ def test_each_shard_draws_bits_of_its_own_and_gets_int8():
 
     both, trace = on_two_devices(run, jnp.ones((128, 64), jnp.bfloat16), specs=jax.P("x"))
     assert trace.dtype == jnp.int8 and (both[:64] != both[64:]).any((0, 2)).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_matrix_methods_in_random_layouts_equal_one_device(seed):
+    random = np.random.default_rng(seed)
+    mesh = mesh_of(
+        ["Auto", "Explicit"][seed % 2], *[[(4,), ("x",)], [(2, 2), ("x", "y")]][seed % 4 // 2]
+    )
+    make = [g.muon, g.dion3, functools.partial(g.shampoo, matrix_eps=0.01)][seed // 2]
+    tx = make(0.1, matrices=True, axes={True: (-2, -1)})
+    stacks = [(), (), (), (4,), (5,), (2, 2), (3, 8)]
+    shapes = [(*stacks[at], *random.choice([4, 8], 2).tolist()) for at in random.permutation(7)[:5]]
+
+    def home(shape):
+        spec = [None] * len(shape)
+        for name, size in mesh.shape.items():
+            axis = random.integers(len(shape))
+            spec[axis] = name if shape[axis] % size == 0 else spec[axis]
+        return jax.NamedSharding(mesh, jax.P(*spec))
+
+    params, grads, homes = random_tree(shapes), random_tree(shapes, seed=1), [*map(home, shapes)]
+    run = jax.jit(lambda params, grads: step(tx, params, tx.init(params), grads)[0])
+    assert_close(run(*jax.device_put((params, grads), (homes, homes))), run(params, grads), 2e-3)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_shard_state_keeps_the_state_split_and_the_parameters_whole(kind):
+    inner, mesh = (
+        g.chain(g.clip_by_global_norm(1.0), g.compress(g.adamw(0.1), "int8")),
+        mesh_of(kind),
+    )
+    tx, (params, grads) = (
+        g.shard_state(inner),
+        jax.device_put((PARAMS, GRADS), jax.NamedSharding(mesh, jax.P())),
+    )
+    run = jax.jit(functools.partial(step, tx))
+    for state in (tx.init(params), jax.jit(tx.init)(params)):
+        now, state = run(*run(params, state, grads), grads)
+        assert state["m/momentum"]["kernel"].addressable_shards[0].data.shape == (16, 128)
+        assert now["kernel"].sharding.is_fully_replicated
+    expected = step(inner, *step(inner, PARAMS, inner.init(PARAMS), GRADS), GRADS)[0]
+    assert_close(now["bias"], expected["bias"])
+    assert np.mean(abs(now["kernel"] - np.array(expected["kernel"])) > 1e-5) < 0.01
+    with pytest.raises(ValueError, match="Replicate those on a mesh"):
+        tx.init(PARAMS)

@@ -52,6 +52,7 @@ WRAPPERS = {
     "compress": lambda tx: g.compress(tx, "bfloat16"),
     "stochastic_rounding": g.stochastic_rounding,
     "packed": g.packed,
+    "shard_state": g.shard_state,  # refused, unless the parameters are on a mesh
     "monitor": lambda tx: g.monitor(tx, 2, stacked="layers"),
     "in_shard_map": lambda tx: g.in_shard_map(tx, ()),
     "named": lambda tx: g.named("inner", tx),
@@ -80,6 +81,7 @@ ENTRIES = (
         "galore": beside(OPTIMIZERS["galore"](RATE)),
         "dadapt_adamw": beside(OPTIMIZERS["dadapt_adamw"](RATE)),
         "route": lambda tx: g.extend.route(g.sgd(RATE), tx, "layers"),
+        "on_whole_matrices": on_layers(g.extend.on_whole_matrices(g.momentum(0.5), AXES)),
         "chain": g.chain,
         "identity": before(g.identity()),
         "fork": before(MOMENTS, RATIO),

@@ -48,6 +48,23 @@ def test_singular_values_land_near_one(shape, dtype, slack):
     assert_close(np.diag(u.T @ result @ v)[:24], np.ones(24), 0, atol=0.15 + slack)
 
 
+@pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
+@pytest.mark.parametrize("values", [np.geomspace(1, 2e-3, 64), np.ones(64), np.array([1.0, 0.3])])
+def test_polar_switch_in_float16(shape, values):
+    u, v, x = with_spectrum(shape, values)
+    result = np.float32(polar._switched(polar._normalized(x, jnp.float16))) / polar._UNIT
+    assert np.linalg.norm(result, 2) < 1.12
+    assert_close(np.diag(u.T @ result @ v), np.ones(len(values)), 0, atol=0.14)
+    assert np.linalg.norm(result - u @ v.T, 2) < 0.2
+
+
+def test_the_reach_is_a_share_of_the_bound_that_the_help_gives():
+    u, v, x = with_spectrum((256, 256), np.append(np.ones(255), 1.1e-3 * 255 ** (1 / 8)))
+    assert abs(np.diag(u.T @ first_update(g.orthogonalize(), x) @ v) - 1).max() < (
+        0.2 if HALF else 0.16
+    )
+
+
 @pytest.mark.parametrize(
     ("derive", "steps", "low", "error"),
     [
