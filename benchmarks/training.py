@@ -45,22 +45,23 @@ def train(loss, make, params, rate, steps, batches, validation, *settings):
     return loss(jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0], validation)
 
 
-def stacked_batches(data, size, seed):
+def stacked_batches(data, size, seed, steps=LONGEST):
     stream = gradtx.batches(data, size, epochs=None, replace=True, seed=seed)
-    return jax.tree.map(
-        lambda *xs: jnp.array(np.stack(xs)), *(next(stream) for _ in range(LONGEST))
-    )
+    return jax.tree.map(lambda *xs: jnp.array(np.stack(xs)), *(next(stream) for _ in range(steps)))
 
 
 @functools.cache
-def text(size, seed):
-    rows, validation = language_model.corpus()
-    return stacked_batches(rows, size, seed), validation
+def text(size, seed, steps=LONGEST, vocabulary=256):
+    rows, validation = language_model.corpus(vocabulary)
+    return stacked_batches(rows, size, seed, steps), validation
 
 
-def final_loss(make, rate, steps, seed=0, dtype="float32", batch_size=32, width=128):
-    params = language_model.init(seed, width=width, dtype=dtype)
-    return float(train(language_model.loss, make, params, rate, steps, *text(batch_size, seed)))
+def final_loss(
+    make, rate, steps, seed=0, dtype="float32", batch_size=32, width=128, vocabulary=256
+):
+    params = language_model.init(seed, width=width, vocabulary=vocabulary, dtype=dtype)
+    data = text(batch_size, seed, max(steps, LONGEST), vocabulary)
+    return float(train(language_model.loss, make, params, rate, steps, *data))
 
 
 def each(function, items):

@@ -35,7 +35,9 @@ def optimizer(model, options):
     rate = gradtx.warmup_cosine_decay_schedule(0.0, options.learning_rate, steps // 10, steps)
     adamw = gradtx.adamw(rate, weight_decay=0.01, mask=list(model.decayed))
     tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), adamw)
-    return tx if options.float32 else gradtx.stochastic_rounding(gradtx.compress(tx, "int8"))
+    if options.float32:
+        return tx
+    return gradtx.stochastic_rounding(gradtx.compress(tx, "int4" if options.int4 else "int8"))
 
 
 def mean_loss(model, params, rows):
@@ -121,7 +123,7 @@ def main(options):
     def evaluate(params):
         return jax.lax.map(lambda row: mean_loss(model, params, row[None]), held_out).mean()
 
-    names = ("model", "float32", "steps", "learning_rate", "batch_size", "context")
+    names = ("model", "float32", "int4", "steps", "learning_rate", "batch_size", "context")
     settings = {name: getattr(options, name) for name in names} | {
         "text": zlib.crc32(text.encode())
     }
@@ -130,7 +132,7 @@ def main(options):
     with ocp.CheckpointManager(folder, options=keep) as manager:
         done = manager.latest_step() or 0
         saved = manager.metadata(done).custom_metadata if done else settings
-        if changed := [name for name in settings if saved.get(name) != settings[name]]:
+        if changed := [name for name in settings if saved.get(name, False) != settings[name]]:
             sys.exit(f"The run in {folder} has another {changed[0]}. Give a new --checkpoints.")
         print(f"held-out loss before: {evaluate(params):.4f}")
         if done:
@@ -173,7 +175,9 @@ parser.add_argument("text", type=pathlib.Path, help="a UTF-8 file; its end is he
 parser.add_argument("--checkpoints", type=pathlib.Path, required=True, help="a folder for this run")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
 parser.add_argument("--in-backward", action="store_true", help="update during the backward pass")
-parser.add_argument("--float32", action="store_true", help="float32 weights and state, to compare")
+storage = parser.add_mutually_exclusive_group()
+storage.add_argument("--int4", action="store_true", help="4-bit state, which saves one more byte")
+storage.add_argument("--float32", action="store_true", help="float32 weights and state, to compare")
 parser.add_argument("--steps", type=positive(int), default=100)
 parser.add_argument("--learning-rate", type=positive(float), default=1e-4)
 parser.add_argument("--batch-size", type=positive(int), default=4)

@@ -1,7 +1,9 @@
 """A byte-level transformer, and the Python standard library's source as its text."""
 
+import collections
 import functools
 import pathlib
+import re
 import sysconfig
 
 import jax
@@ -13,17 +15,29 @@ HEAD_WIDTH = 32
 
 
 @functools.cache
-def corpus():
-    """Training and validation rows of CONTEXT + 1 bytes. Every 20th file is held out."""
+def corpus(vocabulary=256):
+    """Training and validation rows of CONTEXT + 1 tokens. Every 20th file is held out.
+
+    The tokens are bytes. For a larger `vocabulary` they are the commonest words; 0 is any other.
+    """
     files = sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("*.py"))
-
-    def rows(paths):
-        text = np.frombuffer(b"".join(path.read_bytes() for path in paths), np.uint8)
-        return text[: len(text) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
-
     held_out = files[10::20]
-    validation = rows(held_out)
-    return rows(f for f in files if f not in held_out), validation[:: len(validation) // 512][:512]
+    texts = [
+        b"".join(path.read_bytes() for path in paths)
+        for paths in ([f for f in files if f not in held_out], held_out)
+    ]
+    if vocabulary == 256:
+        tokens = [np.frombuffer(text, np.uint8) for text in texts]
+    else:
+        words = [re.findall(rb"\w+|\S", text) for text in texts]
+        common = collections.Counter(words[0]).most_common(vocabulary - 1)
+        number = {word: index for index, (word, _) in enumerate(common, 1)}
+        tokens = [np.int32([number.get(word, 0) for word in each]) for each in words]
+    training, validation = (
+        each[: len(each) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
+        for each in tokens
+    )
+    return training, validation[:: len(validation) // 512][:512]
 
 
 def init(seed, layers=2, width=64, vocabulary=256, dtype="float32"):

@@ -151,4 +151,16 @@ def test_one_module_takes_keys_apart():
 def test_the_core_knows_no_storage_format():
     for source in ROOT.glob("gradtx/core/*.py"):
         assert "codecs" not in imported_from(source, "gradtx.storage"), source
-        assert imported_from(source, "gradtx.storage.codecs") <= {"Slot", "FORMATS"}, source
+        assert imported_from(source, "gradtx.storage.codecs") <= {
+            "Slot",
+            "FORMATS",
+            "narrowest_for",
+        }, source
+    for source in (
+        x for part in ("core", "state", "backward") for x in ROOT.glob(f"gradtx/{part}/*.py")
+    ):
+        names = {
+            getattr(node, "attr", None) or getattr(node, "value", None)
+            for node in ast.walk(ast.parse(source.read_text()))
+        }
+        assert not names & {"int4", "int8", "uint8", "bfloat16"}, source

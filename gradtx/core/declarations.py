@@ -10,7 +10,7 @@ from gradtx.arguments.calls import Function
 from gradtx.arguments.checks import Finite, NonNegative, ScalarOrSchedule, checked
 from gradtx.numerics.shards import Measure
 from gradtx.selectors import Tree
-from gradtx.storage.codecs import FORMATS
+from gradtx.storage.codecs import FORMATS, narrowest_for
 from gradtx.storage.keys import Purpose
 
 
@@ -29,8 +29,9 @@ class Buffer:
         holds: What is in it. "gradients" is a sum or an average of the piece's input. "squares"
             makes gradtx limit that input, so that no square overflows. "parameters" starts as a
             copy of the parameter. "other" is none of these. `None` is treated like "squares".
-        narrowest: The fewest bits that `compress` may give it: "int8", "bfloat16" or "float32". By
-            default that is "int8" for a filled array, and "float32" for any other.
+        narrowest: The fewest bits that `compress` may give it: "int4", "int8", "bfloat16" or
+            "float32". By default that is "int4" for a filled array that holds "gradients" or
+            "squares", "int8" for any other filled one, and "float32" for the rest.
         sharded: Spreads a large buffer of another shape over the devices of the parameter's mesh.
         report: Says that it holds a few numbers that are only there to be logged. `metrics` shows
             each as "<name>/<path>", and `carry_over` may drop them. A rule that keeps nothing else
@@ -56,7 +57,7 @@ class Buffer:
     @property
     def fewest_bits(self) -> str:
         is_filled = not callable(self.initial) and self.holds != "parameters"
-        return self.narrowest or ("int8" if is_filled else "float32")
+        return self.narrowest or (narrowest_for(self.holds) if is_filled else "float32")
 
 
 @dataclasses.dataclass(frozen=True)

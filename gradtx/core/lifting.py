@@ -59,7 +59,7 @@ def run_stretch(
         if leaf and any(each.by_position for each in operands.values()):
             positions = np.array([ctx.scope.tree.positions[p] for p in leaf.members], np.uint32)
             positions = positions if leaf.packing else positions[0]
-        if any(slot.is_coded for each in operands.values() for slot in each.slots):
+        if any(slot.codec for each in operands.values() for slot in each.slots):
             seed = seeds()[name].for_shard(leaf.shards + leaf.undeclared if leaf else ())
         shape = leaf.shape if leaf else ()
         arrays = order.wait(shape, inputs, params.get(name), operands)
@@ -107,7 +107,7 @@ def _run_leaf(
         return call.run(buffers.load(at, apart=True))[0]
 
     def find_scales() -> None:
-        """An int8 row's scale comes before its codes. Running twice spares a float32 copy."""
+        """Scales come before their codes. Running twice spares a float32 copy."""
         calls = {at: call for at in operands if buffers.needs_scales(at) and (call := ready(at))}
         buffers.set_scales({at: x.run_again(buffers.load(at, True))[1] for at, x in calls.items()})
 

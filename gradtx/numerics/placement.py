@@ -146,6 +146,15 @@ def auto_sharded(function: Callable[..., PyTree], *args: PyTree, like: PyTree) -
         return jax.sharding.auto_axes(function, out_sharding=specs)(*args)
 
 
+def with_rows_of(length: int, x: jax.Array) -> PyTree:
+    """For `auto_sharded`: `x` with shorter rows, which are still split if they divide."""
+    home = jax.typeof(x).sharding
+    if not home.mesh.explicit_axes:
+        return x
+    parts = x.shape[-1] // home.shard_shape(x.shape)[-1]
+    return x.max(-1, keepdims=True) if length % parts else x
+
+
 def beside(state: PyTree, param: object) -> PyTree:
     """Moves the unplaced leaves of `state` to the devices of `param`.
 

@@ -17,6 +17,7 @@ from gradtx.numerics import placement
 from gradtx.numerics.norms import tree_norm
 from gradtx.optax.pair import Transformation, part_of, switched
 from gradtx.optax.parts import Part, Setting, rounded_like
+from gradtx.storage.codecs import CODECS
 from gradtx.storage.leaves import both, hold, zero_unless
 from gradtx.trees import Leaves, PyTree
 from gradtx.wrappers.accumulation import Accumulate
@@ -89,7 +90,7 @@ class _Windows(Part):
         self.should_skip, self.dtype, self.makes_step = should_skip, dtype, self.inner.makes_step
 
     def init(self, params: PyTree, setting: Setting) -> PyTree:
-        dtype = jnp.bfloat16 if setting.storage in ("int8", "bfloat16") else self.dtype
+        dtype = jnp.bfloat16 if setting.storage in CODECS else self.dtype
         options = self.every, self.takes_mean, self.should_skip, dtype
         return optax.MultiSteps(self.inner.within(setting), *options).init(params)
 

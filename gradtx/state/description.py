@@ -22,6 +22,7 @@ from gradtx.matrices.routing import Route
 from gradtx.selectors import Tree
 from gradtx.state.table import Description, Row
 from gradtx.storage import layouts
+from gradtx.storage.codecs import CODECS
 from gradtx.storage.foreign import owners_in
 from gradtx.storage.keys import MASTER
 from gradtx.storage.store import State
@@ -87,6 +88,16 @@ def _bytes_by_path(state: State, root: Scope) -> dict[str, float]:
     return spent
 
 
+def _formats_by_path(state: State, root: Scope) -> dict[str, str]:
+    """The formats of each parameter's buffers, if any of them is compressed."""
+    packs, found = layouts.packs_in(state), collections.defaultdict[str, set[str]](set)
+    for key in (key for key, buffer in root.stage.names.items() if buffer):
+        for name, slot in layouts.stored(state, key).items():
+            for path in packs.get(name, [name]):
+                found[path].add(slot.codec.name if slot.codec else str(slot.values.dtype))
+    return {path: ", ".join(sorted(each)) for path, each in found.items() if each & CODECS.keys()}
+
+
 def _bytes(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
@@ -149,7 +160,7 @@ def _describe(root: Scope, state: State) -> Description:
                 for path in scope.leaves if (own := rule.with_role(role)) else ():
                     found[path] += [rule.hyperparameters[name] for name in own]
 
-    spent, rows = _bytes_by_path(state, root), {}
+    spent, formats, rows = _bytes_by_path(state, root), _formats_by_path(state, root), {}
     for path, x in root.tree.leaves.items():
         if x is None:
             continue
@@ -161,7 +172,6 @@ def _describe(root: Scope, state: State) -> Description:
         decay = _combined(decays[path], sum)
         multiplier = _combined(multipliers[path], lambda values: abs(math.prod(values)))
         words = _words(axes[path], x.ndim) if path in axes else ""
-        rows[path] = Row(
-            path, x.shape, str(x.dtype), what, decay, multiplier, round(spent[path]), words
-        )
+        size, stored = round(spent[path]), formats.get(path, "")
+        rows[path] = Row(path, x.shape, str(x.dtype), what, decay, multiplier, size, words, stored)
     return Description(rows, _bytes(state))

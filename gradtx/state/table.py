@@ -16,6 +16,7 @@ class Row(NamedTuple):
     multiplier: float | str
     state_bytes: int
     axes: str = ""
+    stored_as: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,6 +37,7 @@ class Description(Table):
     def cells(self) -> dict[str, dict[str, object]]:
         names = "shape", "dtype", "rule", "axes", "decay", "multiplier"
         return {
-            path: {name: getattr(row, name) for name in names} | {"state bytes": row.state_bytes}
+            path: {name: getattr(row, name) for name in names}
+            | {"stored as": row.stored_as, "state bytes": row.state_bytes}
             for path, row in self.rows.items()
         }

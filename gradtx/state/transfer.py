@@ -109,10 +109,10 @@ class _Move:
     def _put(self, key: str, slots: Mapping[str, Slot]) -> None:
         fresh = self._expanded(self.new, key)
         for path, slot in slots.items():
-            if path in fresh and np.shape(slot.values) != fresh[path].values.shape:
+            if path in fresh and slot.shape != fresh[path].shape:
                 raise ValueError(
-                    f"The old state's {key!r} has shape {np.shape(slot.values)} at {path!r}, "
-                    f"but the new one needs {fresh[path].values.shape}."
+                    f"The old state's {key!r} has shape {slot.shape} at {path!r}, "
+                    f"but the new one needs {fresh[path].shape}."
                 )
         self.new |= layouts.contract(self.new, key, fresh | dict(slots))
 

@@ -9,7 +9,7 @@ STEP, MASTER, PACKS, HYPERPARAMS = RESERVED = "step", "master", "packs", "hyperp
 
 # Suffixes. An entry with one goes with the entry that has none.
 PACKED = "packed"  # a buffer's packs
-SCALES = "scales"  # the scales of its int8 rows
+SCALES = "scales"  # the scales of its compressed values
 BASIS = "basis"  # holds nothing, and says that the buffer belongs to another basis
 RANGES = "ranges"  # holds no arrays, and says which values each hyperparameter may take
 _PATHS = "paths"  # holds no arrays, and lists the parameters of a short vector

@@ -79,9 +79,7 @@ def contract(state: State, key: str, slots: Mapping[str, Slot]) -> State:
 def refilled(fresh: PyTree, saved: PyTree) -> PyTree:
     """`fresh` with the arrays of `saved`, or `None` unless the two differ in formats at most."""
     old, new = (_slots(each) for each in (saved, fresh))
-    if {p: jnp.shape(x.values) for p, x in old.items()} != {
-        p: jnp.shape(x.values) for p, x in new.items()
-    }:
+    if {p: x.shape for p, x in old.items()} != {p: x.shape for p, x in new.items()}:
         return None
     arrays = (jax.tree.map(_placed, _recoded(old[path], like), like) for path, like in new.items())
     return jax.tree.unflatten(jax.tree.structure(fresh), jax.tree.leaves([*arrays]))
@@ -93,9 +91,9 @@ def _slots(tree: PyTree) -> dict[str, Slot]:
     for path, x in arrays.items():
         owner, _, last = path.rpartition("/")
         values = arrays.get(f"{owner}/values".lstrip("/"))
-        if last == "scales" and getattr(values, "dtype", None) == jnp.int8:
+        if last == "scales" and codecs.needs_scales(values):
             slots[owner] = Slot(values, x)
-        elif last == "values" and getattr(x, "dtype", None) == jnp.int8:
+        elif last == "values" and codecs.needs_scales(x):
             slots.setdefault(owner, Slot(x))
         else:
             slots[path] = Slot(x)
@@ -104,12 +102,12 @@ def _slots(tree: PyTree) -> dict[str, Slot]:
 
 def _recoded(slot: Slot, like: Slot) -> Slot:
     """`slot` in the format of `like`. One that has that format already keeps every bit."""
-    slot, fine = Slot(*jax.tree.map(jnp.asarray, slot)), codecs.is_fine(like.scales)
-    if slot.values.dtype == like.values.dtype and jnp.all(codecs.is_fine(slot.scales) == fine):
+    slot = Slot(*jax.tree.map(jnp.asarray, slot))
+    if slot.values.dtype == like.values.dtype and jnp.all(slot.is_fine == like.is_fine):
         return slot
-    if not like.is_coded:
+    if not like.codec:
         return Slot(jnp.asarray(codecs.decode(slot), like.values.dtype))
-    return codecs.convert(codecs.decode(slot).astype(jnp.float32), like.values.dtype, fine)
+    return codecs.convert(codecs.decode(slot).astype(jnp.float32), like.codec, like.is_fine)
 
 
 def _placed(x: jax.Array, like: jax.Array) -> jax.Array:

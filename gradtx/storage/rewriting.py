@@ -17,19 +17,20 @@ class _Buffer:
     def __init__(self, key: str, holds: str | None, slot: Slot) -> None:
         self.key, self.signed = key, _HAS_SIGNS.get(holds or "")
         self.old: Slot = jax.tree.map(placement.on_device, slot)
-        self.rows: codecs.Rows | None = None  # what the old scales say, if it is int8
+        self.codec = slot.codec
+        self.read: PyTree = None  # what the old scales say, if there are any
         self.scales: jax.Array | None = None  # the new ones
 
     def load(self, apart: bool = False) -> PyTree:
-        if self.rows is None:
+        if not (self.codec and self.codec.has_scales):
             return codecs.decode(self.old)
-        return codecs.from_int8(
-            xla.unfused(self.old.values) if apart else self.old.values, self.rows
+        return self.codec.decode(
+            xla.unfused(self.old.values) if apart else self.old.values, self.read
         )
 
     @property
     def needs_scales(self) -> bool:
-        return self.rows is not None and self.scales is None
+        return self.old.scales is not None and self.scales is None
 
 
 class LeafBuffers:
@@ -54,14 +55,16 @@ class LeafBuffers:
 
     def _read_scales(self) -> None:
         """Of all buffers in one kernel, after which the new scales can overwrite the old."""
-        int8 = [x for each in self.buffers.values() for x in each if x.old.scales is not None]
-        scales = xla.together(jax.tree.leaves([each.old.scales for each in int8]), self.step)
-        # Rows that were written with no negative value have no signs, whatever the buffer holds.
-        rows = [
-            codecs.rows_of(x, each.signed and None) for each, x in zip(int8, scales, strict=True)
+        every = (x for each in self.buffers.values() for x in each)
+        scaled = [(x, x.codec) for x in every if x.codec and x.needs_scales]
+        scales = xla.together(jax.tree.leaves([each.old.scales for each, _ in scaled]), self.step)
+        # What was written with no negative value has no signs, whatever the buffer holds.
+        read = [
+            codec.read(x, each.signed and None)
+            for (each, codec), x in zip(scaled, scales, strict=True)
         ]
-        for each, own in zip(int8, xla.ahead(rows), strict=True):
-            each.rows = own
+        for (each, _), own in zip(scaled, xla.ahead(read), strict=True):
+            each.read = own
 
     def load(self, at: int, apart: bool = False) -> list[PyTree]:
         """A rule's buffers before this step. XLA does not merge an `apart` load with another."""
@@ -71,13 +74,14 @@ class LeafBuffers:
         return any(each.needs_scales for each in self.buffers[at])
 
     def set_scales(self, new: Mapping[int, Sequence[PyTree]]) -> None:
-        """Finds the scales of int8 buffers from their next values, given by rule."""
+        """Finds the scales of buffers from their next values, given by rule."""
         pairs = [*zip(self.buffers[at], values, strict=True) for at, values in new.items()]
-        pairs = [(each, x) for each, x in pairs if each.needs_scales]
-        extents = xla.together([codecs.extent(x, each.signed) for each, x in pairs], self.step)
-        for (each, _), extent in zip(pairs, extents, strict=True):
-            assert each.rows
-            each.scales = codecs.scales_for(extent, each.rows.fine, each.signed)
+        scaled = [(each, each.codec, x) for each, x in pairs if each.codec and each.needs_scales]
+        extents = xla.together(
+            [codec.extent(x, each.signed) for each, codec, x in scaled], self.step
+        )
+        for (each, codec, _), extent in zip(scaled, extents, strict=True):
+            each.scales = codec.scales_for(extent, codec.is_fine(each.read), each.signed)
 
     def first(self, at: int, when: str) -> PyTree:
         """A rule's first buffer, as it is stored "before" or "after" this step."""
@@ -88,12 +92,12 @@ class LeafBuffers:
         self.written[at] = []
         for x, buffer in zip(new, self.buffers[at], strict=True):
             stored, signed = Slot(x), buffer.signed
-            if buffer.old.is_coded:
+            if buffer.codec:
                 assert self.seed
                 stream = self.seed.value(), rounding.name_hash(buffer.key)
-                stored = codecs.encode(x, buffer.scales, *stream, signed)
+                stored = codecs.encode(buffer.codec, x, buffer.scales, *stream, signed)
             stored = hold(keep, stored, buffer.old)
-            if x is update and (buffer.old.is_coded or keep is not None):
+            if x is update and (buffer.codec or keep is not None):
                 stored = xla.stored(stored)
                 update = codecs.decode(stored, signed if keep is None else signed and None)
             self.written[at].append(stored)

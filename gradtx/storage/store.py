@@ -3,7 +3,7 @@
 A buffer of the parameter's shape mirrors the parameter tree under its own key. A buffer of any
 other shape is a flat dict by path, since Flax NNX would copy the parameter's sharding onto
 whatever mirrors the tree. Two companions may go with either, each a flat dict: "<key>:packed" for
-packs, and "<key>:scales" for int8 rows.
+packs, and "<key>:scales" for the scales of a compressed one.
 """
 
 import copy
@@ -12,12 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx import trees
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
-from gradtx.storage.codecs import Slot, decode
+from gradtx.storage.codecs import Slot, decode, needs_scales
 from gradtx.storage.keys import MASTER, PACKED, SCALES, STEP, companion
 from gradtx.trees import PyTree
 
@@ -64,10 +63,10 @@ def checked_slot(
             f"The state's {key!r} has nothing for {name!r}, so it was made for other "
             f"parameters. {MEND}"
         )
-    if shape is not None and np.shape(slots[name].values) != shape:
+    if shape is not None and slots[name].shape != shape:
         raise ValueError(
             f"The gradient of {name!r} has shape {shape}, "
-            f"but the state's {key!r} has shape {np.shape(slots[name].values)} there."
+            f"but the state's {key!r} has shape {slots[name].shape} there."
         )
     return slots[name]
 
@@ -112,9 +111,9 @@ class Store:
             scales = self.state.get(companion(key, SCALES), {})
             found = {path: Slot(x, scales.get(path)) for path, x in values.items()}
             for path, slot in found.items():
-                if mirrors and slot.scales is None and jax.typeof(slot.values).dtype == jnp.int8:
+                if mirrors and slot.scales is None and needs_scales(slot.values):
                     raise ValueError(
-                        f"The state's {key!r} is int8 at {path!r}, but its scales are gone. "
+                        f"The state's {key!r} is compressed at {path!r}, but its scales are gone. "
                         "Restore the checkpoint with no target, and use gradtx.carry_over."
                     )
             self._found[key], self._mirrors[key] = found, mirrors

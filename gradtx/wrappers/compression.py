@@ -29,6 +29,19 @@ def _keeping_layout(
     return half.wrapped(wrapper, **setting) if isinstance(half, Half) else None
 
 
+def _may_divide_exactly(scope: Scope) -> bool:
+    """Whether a stage keeps what may be a denominator, in more than 4 bits.
+
+    The noise of a 4-bit momentum is a share of the largest value in its block. A 4-bit second
+    moment has a floor that is such a share too. A more exact one magnifies the noise many times.
+    """
+    return any(
+        scope.compression.allowed(buffer.fewest_bits) != FORMATS[0]
+        for buffer in scope.stage.buffers.values()
+        if buffer.holds == "squares" or buffer.fewest_bits == "int8"
+    )
+
+
 class Compressed(Stage):
     def __init__(self, inner: Stage, storage: str) -> None:
         super().__init__(inner)
@@ -39,13 +52,15 @@ class Compressed(Stage):
         if scope.store or scope.keeps_params:  # after `init`, each row says itself how it is coded
             return scope
 
+        visits = list(scope.replace(keeps_params=True).walk())
+
         def under(trait: Trait) -> set[str]:
-            visits = scope.replace(keeps_params=True).walk()
             return {path for x in visits if trait in x.stage.own_traits for path in x.leaves}
 
         # A second moment would divide the fine code's noise by each element's own, smaller size.
         whitened = under(Trait.WHITENS) - under(Trait.SQUARES)
-        return scope.replace(compression=Compression(self.storage, whitened))
+        sensitive = {path for x in visits if _may_divide_exactly(x) for path in x.leaves}
+        return scope.replace(compression=Compression(self.storage, whitened, sensitive))
 
     def extra_state(self, scope: Scope, params: Leaves) -> State:
         formats = {
@@ -67,13 +82,13 @@ def compress(tx: GradientTransformation, storage: DTypeLike) -> Stage | Gradient
     """Saves memory by storing the optimizer's buffers in fewer bits. Arithmetic stays in float32.
 
     Values are rounded stochastically, so even a slow average moves as it should. A buffer that
-    would not bear the noise keeps more bits, and `describe` shows what is saved. "int8" leaves
-    buffers of up to 4,096 elements in float32. An optimizer of `gradtx.optax` stays one, with the
-    compressed buffers in the places of Optax's.
+    would not bear the noise keeps more bits, and `describe` shows what is saved. "int8" and "int4"
+    leave buffers of up to 4,096 elements in float32. An optimizer of `gradtx.optax` stays one, with
+    the compressed buffers in the places of Optax's.
 
     Args:
-        storage: "bfloat16" for 2 bytes per value, or "int8" for 1. "float32" keeps this part of a
-            composition as it is, inside another `compress`.
+        storage: "bfloat16" for 2 bytes per value, "int8" for 1, or "int4" for a half. "float32"
+            keeps this part of a composition as it is, inside another `compress`.
 
     Examples:
         >>> state = gradtx.compress(gradtx.adam(1e-3), "int8").init(jnp.ones((128, 128)))

@@ -96,7 +96,8 @@ def test_the_report_says_why():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_six_bytes_draw_the_same_roundings(axis):
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_six_bytes_draw_the_same_roundings(storage, axis):
     def linear(params):
         def layer(x, w):
             return x + (w.astype("float32") * weights).sum(), None
@@ -104,12 +105,12 @@ def test_six_bytes_draw_the_same_roundings(axis):
         return jax.lax.scan(layer, 0.0, jnp.swapaxes(params, 0, axis))[0]
 
     weights = random_tree((40, 64), "bfloat16")
-    tx = g.stochastic_rounding(g.compress(g.adamw(1e-3), "int8"))
+    tx = g.stochastic_rounding(g.compress(g.adamw(1e-3), storage))
     params = jnp.swapaxes(random_tree((3, 40, 64), "bfloat16", 1), 0, axis)
     trainer = g.update_in_backward(tx, linear)
     assert trainer.describe(params, tx.init(params)).by_layer == {"param": axis}
     result, expected = layerwise(trainer, params), ordinary(tx, linear, params)
-    assert result[1]["m/momentum"].dtype == "int8"
+    assert result[1]["m/momentum"].dtype.itemsize == 1
     for have, want in zip(*map(jax.tree.leaves, (result[:2], expected[:2])), strict=True):
         assert np.mean(have != want) < 1e-3  # one fused multiply-add may tip a rounding
 

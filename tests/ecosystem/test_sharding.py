@@ -201,7 +201,7 @@ def test_state_sharded_under_replicated_parameters(kind):
     assert now[1]["m/momentum"]["kernel"].addressable_shards[0].data.shape == (32, 64)
 
 
-@pytest.mark.parametrize("tx", [ADAMW, g.compress(ADAMW, "int8")])
+@pytest.mark.parametrize("tx", [ADAMW, g.compress(ADAMW, "int8"), g.compress(ADAMW, "int4")])
 def test_a_checkpoint_moves_to_another_mesh(tx, tmp_path):
     first, second = mesh_of("Auto"), mesh_of("Auto", (2,), ("z",))
     saved = three_steps(tx, *shard((PARAMS, GRADS), first))

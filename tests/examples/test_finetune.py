@@ -55,7 +55,7 @@ def losses(output):
 def test_it_learns_as_float32_does_and_resumes_exactly(run, monkeypatch):
     before, after = losses(output := run("whole"))
     assert after < before - 1 and "optimizer" in output
-    for option in ("--float32", "--in-backward"):
+    for option in ("--float32", "--in-backward", "--int4"):
         assert losses(run(option, option))[1] == pytest.approx(after, 0.01)
 
     def interrupt(bar, **_):

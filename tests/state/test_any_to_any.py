@@ -139,8 +139,9 @@ def test_the_caller_chooses_between_injected_values():
 
 
 @pytest.mark.parametrize("tx", [g.adam(0.1), g.muon(0.1)])
-def test_int8_into_int8_keeps_every_bit(tx):
-    tx, shapes = g.compress(tx, "int8"), {"kernel": (64, 128)}
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_a_format_into_itself_keeps_every_bit(tx, storage):
+    tx, shapes = g.compress(tx, storage), {"kernel": (64, 128)}
     params, state = scan(tx, random_tree(shapes), random_tree(shapes, steps=3))
     assert_same(g.carry_over(state, tx, params), state)
 

@@ -16,9 +16,9 @@ from tests.test_contract import EXTRA, OPTIMIZERS
 
 pytestmark = pytest.mark.tuned
 
-SHAPE = (40, 128)
-# L-BFGS refuses. The others have nothing to compress, or only the buffers of another row.
-LEFT_OUT = """lbfgs sgd sign_sgd fromage polyak_sgd noisy_sgd schedule_free
+SHAPE, INT8, INT4 = (40, 128), codecs.CODECS["int8"], codecs.CODECS["int4"]
+# The first two refuse. The others have nothing to compress, or only the buffers of another row.
+LEFT_OUT = """lbfgs ssbroyden sgd sign_sgd fromage polyak_sgd noisy_sgd schedule_free
 adamw nadamw adamaxw sam lookahead"""
 SUBTRACTING = ("centered rmsprop", "adabelief", "adan", "yogi", "optimistic_adam_v2")
 FORMATS = pytest.mark.parametrize("storage", ["bfloat16", "int8"])
@@ -69,7 +69,7 @@ def test_int8_is_unbiased_within_its_range_and_keeps_zero():
     row = np.geomspace(1e-7, 1, 64, dtype=np.float32)
     for values in (row, row * np.tile(np.float32([1, -1]), 32), row * 1e30, row * 1e-25):
         x = jnp.tile(jnp.append(values, 0), (20_000, 1))
-        restored = np.float64(codecs.decode(codecs.convert(x, jnp.int8)))
+        restored = np.float64(codecs.decode(codecs.convert(x, INT8)))
         top = np.abs(values).max()
         assert_close(restored.mean(0), x[0], 0.003, atol=1e-7 * top * (values.min() < 0))
         assert_close(restored, x, 0.126, atol=5e-6 * top)
@@ -78,9 +78,9 @@ def test_int8_is_unbiased_within_its_range_and_keeps_zero():
 
 def test_int8_never_rounds_a_second_moment_to_zero_or_a_value_twice():
     x = jnp.tile(jnp.float32(np.geomspace(1e-30, 1, 64)), (100, 1))
-    once = codecs.decode(codecs.convert(x, jnp.int8))
+    once = codecs.decode(codecs.convert(x, INT8))
     assert np.all(once > 0)
-    with_new_top = codecs.decode(codecs.convert(once.at[:, -1].set(2.0), jnp.int8))
+    with_new_top = codecs.decode(codecs.convert(once.at[:, -1].set(2.0), INT8))
     assert_same(with_new_top[:, -15:-1], once[:, -15:-1])
 
 
@@ -99,8 +99,8 @@ def test_bytes_per_parameter(storage, size):
 
 
 def test_refusals():
-    with pytest.raises(ValueError, match="'int4'"):
-        g.compress(g.adam(0.1), "int4")
+    with pytest.raises(ValueError, match="'int2'"):
+        g.compress(g.adam(0.1), "int2")
     with pytest.raises(ValueError, match="Optax"):
         g.compress(optax.adam(0.1), "int8")
     with pytest.raises(TypeError, match="no derivative"):
@@ -184,7 +184,7 @@ def test_lowers_for_accelerators(tx, platform):
 def test_fine_rows_are_unbiased_and_less_noisy(size):
     x = jnp.tile(random_tree((64, 256)) * size, (100, 1, 1))
     errors = [
-        np.float64(codecs.decode(codecs.convert(x, jnp.dtype("int8"), fine)) - x) / size
+        np.float64(codecs.decode(codecs.convert(x, INT8, fine)) - x) / size
         for fine in (False, True)
     ]
     assert errors[1].std() < 0.4 * errors[0].std()
@@ -205,7 +205,7 @@ def test_only_an_orthogonalized_momentum_gets_fine_rows():
     _, state = step(tx, params, tx.init(params), params)
     for each in (state, g.carry_over(g.muon(0.1).init(params), tx, params)):
         scales = {key: x for key, x in each.items() if key.endswith(":scales")}
-        fine = {key for key, x in scales.items() if codecs.is_fine(*x.values()).all()}
+        fine = {key for key, x in scales.items() if (min(x.values()) <= -4096).all()}
         assert len(scales) == 3 and fine == {"matrix/m/momentum:scales"}
 
 
@@ -234,3 +234,5 @@ def test_every_optimizer_keeps_its_largest_step_and_its_distance(name):
         # Orthogonalizing magnifies the noise that lies under a gradient of almost rank 1.
         allowed = [0.03, 0.08, 0.3] if name in ("muon", "dion3") else 0.04
         assert np.all(largest < [1.25, 1.4, 1.8]) and np.all(abs(distance - 1) < allowed), storage
+    largest, distance = outcomes(g.compress(tx, "int4")) / exact
+    assert np.all(largest < 3.2) and np.all(abs(distance - 1) < 0.33)
