@@ -26,12 +26,12 @@ html_theme = "furo"
 html_show_copyright = html_copy_source = False
 
 CONTENTS = {
-    "Manual": "guide porting choosing concepts extending",
+    "Manual": "guide porting choosing scaling concepts extending",
     "Notebooks": "",
     "Look up": "reference state benchmarks internals ../CHANGELOG",
 }
-METHODS = {"Wrapper": "update", "Run": "table"}
-METHODS["Runner"] = "run, load, store, value, keyword, measure, params, tree"
+METHODS = {"Wrapper": "update, new_gradients", "Run": "table"}
+METHODS["Runner"] = "run, load, store, value, keyword, measure, params, tree, value_and_grad"
 
 
 def _contents():

@@ -11,6 +11,7 @@ import numpy as np
 
 class Equation(NamedTuple):
     loss: Callable  # of the network's parameters
+    solution: Callable  # of those, and of two coordinates
     error: Callable  # relative to the exact solution, on a grid
 
 
@@ -61,7 +62,7 @@ def burgers(points=3000, viscosity=0.01 / np.pi):
     y = grid[1][..., None] - 2 * np.sqrt(viscosity * grid[0][..., None]) * nodes
     weights = weights * np.exp(-np.cos(np.pi * y) / (2 * np.pi * viscosity))
     exact = -np.sum(weights * np.sin(np.pi * y), -1) / weights.sum(-1)
-    return Equation(loss, _relative_error(solution, exact, *grid))
+    return Equation(loss, solution, _relative_error(solution, exact, *grid))
 
 
 def helmholtz(points=2000):
@@ -81,4 +82,4 @@ def helmholtz(points=2000):
         return jnp.mean((u_xx + u_yy + solution(params, x, y) - source) ** 2)
 
     grid = np.meshgrid(*[np.linspace(-1, 1, 128)] * 2)
-    return Equation(loss, _relative_error(solution, exact(*grid), *grid))
+    return Equation(loss, solution, _relative_error(solution, exact(*grid), *grid))

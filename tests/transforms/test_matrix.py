@@ -1,5 +1,6 @@
 """The matrix methods against SVDs and float64 NumPy."""
 
+import functools
 import re
 
 import jax
@@ -213,7 +214,17 @@ def grams(s, grad):
     return s["left"], s["right"]
 
 
-def soap(s, grad, t):
+def whitened_grams(s, grad):
+    """Lin et al.'s factors: each side averages G S⁻¹ Gᵀ / n, where S is the other's estimate."""
+    bases = s.get("bases", [np.eye(n) for n in grad.shape])
+    old = s.get("sides", [np.mean(grad**2) ** 0.5 * np.eye(n) for n in grad.shape])
+    left, right = (q / np.diag(q.T @ x @ q) @ q.T / len(q) for x, q in zip(old, bases, strict=True))
+    new = grad @ right @ grad.T, grad.T @ left @ grad
+    s["sides"] = [0.95 * a + 0.05 * b for a, b in zip(old, new, strict=True)]
+    return s["sides"]
+
+
+def soap(s, grad, t, grams=grams):
     s["m"], sides = 0.95 * s["m"] + 0.05 * grad, grams(s, grad)
     left, right = s.get("bases", map(np.eye, grad.shape))
     s["v"] = 0.95 * s["v"] + 0.05 * (left.T @ grad @ right) ** 2
@@ -249,6 +260,7 @@ def shampoo(s, grad, t):
         (g.muon(0.01, ns_steps=12, nesterov=False, row_decay=0.95), normuon),
         (g.dion3(0.01), dion3),
         (g.soap(0.01, refresh_every=3), soap),
+        (g.soap(0.01, refresh_every=3, kl=True), functools.partial(soap, grams=whitened_grams)),
         (g.shampoo(0.01, refresh_every=3), shampoo),
     ],
 )
