@@ -119,6 +119,7 @@ LEFT_OUT = {
 }
 DIFFERENT = {
     "muon",
+    "monitor",
     "freeze",
     "bias_correction",
     "chain",
