@@ -19,7 +19,7 @@ type Labels = Sequence[Hashable]
 TOTALS = {"reduce_sum": jnp.add, "dot_general": jnp.add, "reduce_or": jnp.logical_or}
 TOTALS |= {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum, "reduce_and": jnp.logical_and}
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type
+_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh
 cbrt ceil clamp clz complex conj convert_element_type copy cos cosh device_put div eq erf erf_inv
 erfc exp exp2 expm1 floor fma ge gt imag integer_pow is_finite le le_to lgamma log log1p log2
 logistic lt lt_to max mesh_cast min mul name ne neg nextafter not optimization_barrier or pow real
@@ -49,6 +49,8 @@ def labels(eqn: JaxprEqn) -> list[Labels] | None:
     def axes(parameter: str) -> Collection[int]:
         return given if isinstance(given := params[parameter], Collection) else [given]
 
+    if name == "bitcast_convert_type":  # to another width, the narrower side has one more axis
+        return alike(range(min(map(len, shapes))))
     if name in _ELEMENTWISE:
         if (len(eqn.outvars) > 1) or any(len(shape) not in (0, len(last)) for shape in shapes):
             return None

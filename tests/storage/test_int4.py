@@ -24,8 +24,8 @@ def restored(x):
 
 
 def test_codes_decode_as_documented():
-    low = np.arange(16, dtype=np.uint8)
-    values = jnp.array([low | low[::-1] << 4] * 2)
+    codes = np.uint8([*range(16), *reversed(range(16))])
+    values = jnp.array([codes[::2] | codes[1::2] << 4] * 2)
     decoded = codecs.decode(codecs.Slot(values, jnp.int16([[-127 * 128], [127 * 2]])))  # both 1.0
     k = np.arange(8)
     signed = np.append(k * (k + 5) / 84, -k * (k + 5) / 84)
