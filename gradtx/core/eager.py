@@ -67,7 +67,8 @@ class EagerStep:
         self._schedules: list[Schedule] = []
         self._call_of, self._snapshot = call_of, Snapshot([])
         self._template = self._lifted(tx)
-        self._is_shared = is_value(self._template)
+        # Kept here too, so that an optimizer in use never drops out of the cache.
+        self._shared = _shared_step(self._template) if is_value(self._template) else None
 
     def _lifted(self, tx: PyTree) -> PyTree:
         """The template of one of gradtx's own pieces. A user's piece is never built again."""
@@ -91,8 +92,8 @@ class EagerStep:
         """The step for this call, which takes what `driver.update` does after the stage."""
         clocks = _clocks(state) if self._schedules else []
         values = [[each(step) for step in clocks] for each in self._schedules]
-        if self._is_shared:
-            self._compiled = _shared_step(self._template)
+        if self._shared:
+            self._compiled = self._shared
         elif self._snapshot != Snapshot([self._template]):
             self._compiled = _step(self._template, self._remember)
         return functools.partial(self._compiled, np.array(self._numbers), values)

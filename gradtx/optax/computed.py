@@ -22,7 +22,7 @@ from gradtx.optax.containers import HandedThrough
 from gradtx.optax.parts import Setting, is_bfloat16, rounded_like, widened
 from gradtx.selectors import Tree
 from gradtx.state.optax_fields import COUNTS, Links, nodes, replaced
-from gradtx.storage.codecs import needs_scales
+from gradtx.storage.codecs import format_with_scales
 from gradtx.storage.keys import MASTER, STEP
 from gradtx.storage.leaves import Condition, hold
 from gradtx.storage.store import Store
@@ -148,7 +148,7 @@ class Computed(HandedThrough):
                     *options, values, updates, state, trained, setting.is_open, setting.seed
                 )
             except ValueError, TypeError:
-                if any(map(needs_scales, jax.tree.leaves(state))):
+                if any(map(format_with_scales, jax.tree.leaves(state))):
                     raise
         return super().update(updates, state, params, setting, extra)
 

@@ -14,7 +14,7 @@ from gradtx import trees
 from gradtx.core.rules import Rule
 from gradtx.core.stage import Scope
 from gradtx.storage import keys, layouts, vectors
-from gradtx.storage.codecs import Slot, needs_scales
+from gradtx.storage.codecs import Slot, format_with_scales
 from gradtx.storage.store import State, new_buffer
 from gradtx.transforms.corrections import log_decay
 from gradtx.trees import Leaves, PyTree
@@ -155,7 +155,8 @@ class Links:
             return Slot({own: x for own, x in parts.items() if (own == "full") == is_full})
         if name == "maxima":
             return Slot(arrays)
-        return Slot(*sorted(arrays, key=lambda x: not needs_scales(x)))  # values, then their scales
+        values_first = sorted(arrays, key=lambda x: not format_with_scales(x))
+        return Slot(*values_first)
 
     def entries(self, step: jax.Array | int, late: Leaves | None = None) -> State:
         """The buffers, and each parameter's counts: from `late`, from Optax, or else `step`."""

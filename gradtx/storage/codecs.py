@@ -49,10 +49,10 @@ class Slot(NamedTuple):
         return self.codec.is_fine(self.codec.read(self.scales, None))
 
 
-def needs_scales(values: object) -> bool:
-    """Whether an array has the dtype of a format with scales."""
+def format_with_scales(values: object) -> Codec | None:
+    """The format with scales whose dtype an array has."""
     found = _BY_DTYPE.get(getattr(values, "dtype", None))  # type: ignore[arg-type]
-    return bool(found and found.has_scales)
+    return found if found and found.has_scales else None
 
 
 def narrowest_for(holds: str | None) -> str:
@@ -120,9 +120,10 @@ def _repeated(like: Array, row: Array) -> Array:
     """`row` in the place of each row of `like`, and sharded like it."""
 
     def filled(like: Array, row: Array) -> PyTree:
-        if row.shape != like.shape[-1:]:
-            like = like.reshape(*like.shape[:-1], *row.shape, -1).max(-1)
-        return placement.filled(like, row, row.dtype)
+        shorter = like.reshape(*like.shape[:-1], *row.shape, -1).max(-1)
+        return placement.filled(shorter, row, row.dtype)
 
+    if row.shape == like.shape[-1:]:
+        return placement.filled(like, row, row.dtype)  # type: ignore[no-any-return]
     model = placement.with_rows_of(len(row), like) if row.ndim else like.max(-1)
     return placement.auto_sharded(filled, like, row, like=model)  # type: ignore[no-any-return]

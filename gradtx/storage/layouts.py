@@ -91,9 +91,9 @@ def _slots(tree: PyTree) -> dict[str, Slot]:
     for path, x in arrays.items():
         owner, _, last = path.rpartition("/")
         values = arrays.get(f"{owner}/values".lstrip("/"))
-        if last == "scales" and codecs.needs_scales(values):
+        if last == "scales" and codecs.format_with_scales(values):
             slots[owner] = Slot(values, x)
-        elif last == "values" and codecs.needs_scales(x):
+        elif last == "values" and codecs.format_with_scales(x):
             slots.setdefault(owner, Slot(x))
         else:
             slots[path] = Slot(x)

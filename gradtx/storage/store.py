@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from gradtx import trees
 from gradtx.numerics import placement
 from gradtx.selectors import Tree
-from gradtx.storage.codecs import Slot, decode, needs_scales
+from gradtx.storage.codecs import Slot, decode, format_with_scales
 from gradtx.storage.keys import MASTER, PACKED, SCALES, STEP, companion
 from gradtx.trees import PyTree
 
@@ -111,10 +111,10 @@ class Store:
             scales = self.state.get(companion(key, SCALES), {})
             found = {path: Slot(x, scales.get(path)) for path, x in values.items()}
             for path, slot in found.items():
-                if mirrors and slot.scales is None and needs_scales(slot.values):
+                if mirrors and slot.scales is None and (codec := format_with_scales(slot.values)):
                     raise ValueError(
-                        f"The state's {key!r} is compressed at {path!r}, but its scales are gone. "
-                        "Restore the checkpoint with no target, and use gradtx.carry_over."
+                        f"The state's {key!r} is {codec.name} at {path!r}, but its scales are "
+                        "gone. Restore the checkpoint with no target, and use gradtx.carry_over."
                     )
             self._found[key], self._mirrors[key] = found, mirrors
         return self._found[key] | self.buffers.get(key, {})

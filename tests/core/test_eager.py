@@ -88,6 +88,16 @@ def test_a_new_rate_needs_no_compilation():
     assert_close(result, np.full(3, -0.25 * 1.25))
 
 
+def test_many_optimizers_in_turn_compile_once_each():
+    ones = jnp.ones(3)
+    runs = [(tx := g.trace(decay), tx.init(ones)) for decay in np.linspace(0.1, 0.9, 10).tolist()]
+    for _ in range(2):
+        with compilations() as found:
+            for tx, state in runs:
+                tx.update(ones, state)
+    assert not found
+
+
 def test_each_group_reads_a_schedule_at_its_own_step():
     def rate(step):
         return 1.0 + step
