@@ -12,6 +12,10 @@ demo: $(VENV)/has-demo
 # slower code in half the time. Tests of the last bits run without it.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0
 
+# A fifth of the programs that the tests compile are compiled by another test too.
+test: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
+
 # The tests start many processes. Without cached bytecode, each takes 8 s to import its libraries.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -55,7 +55,8 @@ def test_the_optimum_of_scipy_in_as_few_evaluations():
         jax.effects_barrier()
         print(f"{name}: {len(points)} evaluations; SciPy took {expected.nfev}")
         assert run.status == "converged", name
-        assert function(run.params) == pytest.approx(expected.fun, rel=1e-8, abs=1e-8), name
+        reached = jax.jit(function)(run.params)
+        assert reached == pytest.approx(expected.fun, rel=1e-8, abs=1e-8), name
         assert len(points) == run.state["line_search"]["evaluations"] + 1
         assert lower is None or np.all(np.array(points) >= np.array(lower)), name
         assert upper is None or np.all(np.array(points) <= np.array(upper)), name
