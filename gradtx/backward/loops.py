@@ -10,7 +10,7 @@ from gradtx.backward import cuts
 from gradtx.backward.dimensions import TOTALS
 from gradtx.backward.graph import Op, Scan, Value
 from gradtx.backward.schedule import Schedule
-from gradtx.numerics import placement
+from gradtx.numerics import placement, xla
 from gradtx.trees import PyTree
 
 type Slice = tuple[Value, int | None]  # one layer of a value along an axis, or with None all of it
@@ -160,7 +160,7 @@ def _start(x: Array, axis: int, index: Array) -> list[Array]:
 
 def _put(stack: Array, part: Array, axis: int, layer: Array) -> Array:
     start = _start(stack, axis, layer * part.shape[axis])
-    return lax.dynamic_update_slice(stack, part, start, allow_negative_indices=False)
+    return xla.row_major(lax.dynamic_update_slice(stack, part, start, allow_negative_indices=False))
 
 
 def _added(total: Value, old: Array, term: Array) -> Array:

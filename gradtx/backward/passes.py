@@ -9,7 +9,7 @@ from jax import lax
 from gradtx.backward.graph import Op, Scan, Value, bind
 from gradtx.backward.loops import Loop
 from gradtx.backward.schedule import SMALL, Schedule
-from gradtx.numerics import placement
+from gradtx.numerics import placement, xla
 from gradtx.trees import PyTree
 
 
@@ -33,6 +33,7 @@ class Passes:
             for op in sorted(schedule.of_loss, key=self._turn)
             for x in op.inputs
         }
+        self.owners = {schedule.gradients[path]: x for path, x in params.items()}
         self.last_read = {path: last_read.get(x, -1) for path, x in params.items()}
 
     def _turn(self, op: Op) -> int:
@@ -86,6 +87,7 @@ class Passes:
     ) -> dict[Value, PyTree]:
         work, arrays = self._work(number, wanted, kept), dict(kept)
         done, is_wanted = list[Value](), {x for x in wanted if self.schedule[x].paths}
+        last = self.schedule.passes - 1
         for op, loop in work:
             is_costly = op in self.schedule.of_loss and self._turn(op) > max(
                 (self.schedule[x].turn for x in op.inputs), default=-1
@@ -98,6 +100,10 @@ class Passes:
                 loop.run(arrays)
             else:
                 arrays |= zip(op.outputs, bind(op.eqn, [arrays[x] for x in op.inputs]), strict=True)
+                # A gradient that is only measured has nothing else to say how it is split.
+                for x in (x for x in op.outputs if x in self.owners and number < last):
+                    param, seed = arrays[self.owners[x]], arrays[self.schedule.seed]
+                    arrays[x] = xla.cast_at_home(arrays[x], placement.on_device(param), seed)
             done += [x for x in op.outputs if x in is_wanted and x in arrays]
         return arrays
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import ArrayLike
 
 from gradtx.numerics import placement
@@ -161,6 +162,18 @@ def row_maximum(x: jax.Array) -> jax.Array:
         "cuda": in_two_steps if is_small else plain,
     }
     return lax.platform_dependent(x, **ways, default=plain)  # type: ignore[no-any-return]
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, in the order in which a GPU keeps a step's arguments.
+
+    A loop that writes transposed layers would otherwise work on a transposed copy of their stack.
+    """
+    if placement.is_on_host(x) or x.ndim < 2:
+        return x
+    order = Layout(major_to_minor=tuple(range(x.ndim)))
+    ways = {"cuda": lambda x: with_layout_constraint(x, order), "default": lambda x: x}
+    return lax.platform_dependent(x, **ways)  # type: ignore[no-any-return]
 
 
 def after[A, B](earlier: A, x: B) -> tuple[A, B]:
