@@ -172,7 +172,9 @@ def soap(
     weight_decay: NonNegative = 0.0,
     mask: Selector = None,
     *,
+    nesterov: bool = False,
     kl: bool = False,
+    orthogonal: bool = False,
     refresh_every: Count = 10,
     max_dim: Count = 4096,
     roles: Roles | None = None,
@@ -187,6 +189,9 @@ def soap(
     the paper spends on finding them, is a step of plain Adam. Embeddings, heads and vectors get
     AdamW.
 
+    Args:
+        orthogonal: Whether each matrix's step is then orthogonalized and sized as Muon's is.
+
     Examples:
         >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}
         >>> [row.rule for row in gradtx.describe(gradtx.soap(0.01), params).rows.values()]
@@ -194,12 +199,16 @@ def soap(
     """
     matrices, axes = with_roles(roles, matrices, axes)
     adam = chain(along(v=corrected(second_moment(b2), b2)), divide_by_root(eps))
+    ahead = chain(fork(m=momentum(b1), g=identity(), v=identity()), nesterov_correction(b1))
     direction = chain(
-        fork(m=corrected(momentum(b1), b1), v=identity()),
+        ahead if nesterov else fork(m=corrected(momentum(b1), b1), v=identity()),
         in_eigenbasis(adam, b2, refresh_every, max_dim, axes, kl),
     )
+    if orthogonal:
+        direction = chain(direction, orthogonalize(axes=axes), scale_by_shape(0.2, 1.0, axes))
+    others = scale_by_adam(b1, b2, eps, nesterov=nesterov)
     return chain(
-        route(on_whole_matrices(direction, axes), scale_by_adam(b1, b2, eps), matrices),
+        route(on_whole_matrices(direction, axes), others, matrices),
         _decay_and_rate(weight_decay, mask, learning_rate),
     )
 

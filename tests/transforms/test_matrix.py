@@ -224,11 +224,13 @@ def whitened_grams(s, grad):
     return s["sides"]
 
 
-def soap(s, grad, t, grams=grams):
+def soap(s, grad, t, grams=grams, nesterov=False):
     s["m"], sides = 0.95 * s["m"] + 0.05 * grad, grams(s, grad)
     left, right = s.get("bases", map(np.eye, grad.shape))
     s["v"] = 0.95 * s["v"] + 0.05 * (left.T @ grad @ right) ** 2
-    rotated = left.T @ s["m"] @ right / (1 - 0.95**t) / (np.sqrt(s["v"] / (1 - 0.95**t)) + 1e-8)
+    ahead = 0.95 * s["m"] / (1 - 0.95 ** (t + 1)) + 0.05 * grad / (1 - 0.95**t)
+    m = ahead if nesterov else s["m"] / (1 - 0.95**t)
+    rotated = left.T @ m @ right / (np.sqrt(s["v"] / (1 - 0.95**t)) + 1e-8)
     if t == 1:
         s["bases"] = [np.linalg.eigh(side)[1][:, ::-1] for side in sides]
     elif t % 3 == 1:
@@ -238,6 +240,11 @@ def soap(s, grad, t, grams=grams):
             s["bases"][axis] = np.linalg.qr(side @ q[:, order])[0]
             s["v"] = s["v"].take(order, axis)
     return left @ rotated @ right.T
+
+
+def orthogonal_soap(s, grad, t):
+    polar, direction = g.orthogonalize(), soap(s, grad, t, nesterov=True)
+    return 0.2 * 12**0.5 * np.array(polar.update(direction, polar.init(direction))[0])
 
 
 def shampoo(s, grad, t):
@@ -261,6 +268,7 @@ def shampoo(s, grad, t):
         (g.dion3(0.01), dion3),
         (g.soap(0.01, refresh_every=3), soap),
         (g.soap(0.01, refresh_every=3, kl=True), functools.partial(soap, grams=whitened_grams)),
+        (g.soap(0.01, refresh_every=3, nesterov=True, orthogonal=True), orthogonal_soap),
         (g.shampoo(0.01, refresh_every=3), shampoo),
     ],
 )
