@@ -53,6 +53,14 @@ class Order:
             self._turns.append(name)
 
 
+def once_written(state: PyTree, condition: jax.Array) -> jax.Array:
+    """`condition`, which a CPU reads only once the large arrays of `state` have been written."""
+    for x in [] if placement.by_layer.value else _numbers(state):
+        if size_of(x.shape) >= _LARGE:
+            condition = xla.in_turn(x, condition)
+    return xla.stored(condition)
+
+
 def _numbers(tree: PyTree) -> list[jax.Array]:
     return list(filter(_has_a_first_number, jax.tree.leaves(tree)))
 

@@ -13,7 +13,7 @@ from gradtx.arguments.calls import Call, Function
 from gradtx.core.context import next_step
 from gradtx.core.pair import GradientTransformation, stage_of
 from gradtx.core.stage import Stage
-from gradtx.numerics import placement
+from gradtx.numerics import order, placement, xla
 from gradtx.numerics.norms import tree_norm
 from gradtx.optax.pair import Transformation, part_of, switched
 from gradtx.optax.parts import Part, Setting, rounded_like
@@ -115,10 +115,11 @@ class _Windows(Part):
             old = placement.widen(old)
             return old + (x - old) / (state.mini_step + 1) if self.takes_mean else old + x
 
-        means = jax.tree.map(added, updates, state.acc_grads)
+        means = xla.stored(jax.tree.map(added, updates, state.acc_grads))
         inner = copy.replace(setting, is_open=both(setting.is_open, closes), is_rare=True)
         updates, new = self.inner.update(means, state.inner_opt_state, params, inner, extra)
-        kept = _zeroed(~closes, means)
+        # Cleared in place, which has to wait until the inner state is made from them.
+        kept = _zeroed(order.once_written(new, ~closes), means)
         if setting.storage or setting.narrow:
             kept = rounded_like(
                 kept, state.acc_grads, setting.seed * 65537 + state.mini_step.astype(jnp.uint32)

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import gradtx as g
+import gradtx.optax as switched
 from benchmarks.audit import tricks
 from gradtx.numerics import xla
 from gradtx.storage import leaves
@@ -29,6 +30,7 @@ CASES = {
     "clip": (CLIPPED, "float32", 0.1),
     "guard": (g.skip_nonfinite(CLIPPED), "float32", 0.1),
     "accumulate": (g.accumulate(CLIPPED, 4), "float32", 0.1),
+    "MultiSteps": (switched.MultiSteps(switched.adamw(1e-3), 4), "float32", 0.1),
     "master copy": (CLIPPED, "bfloat16", 0.1),
     "bfloat16 state": (g.compress(CLIPPED, "bfloat16"), "float32", 0.1),
     "int8 state": (INT8, "float32", 0.1),
