@@ -1,4 +1,4 @@
-"""How soon each optimizer reaches tuned AdamW's loss. `tune` takes half an hour on two cores."""
+"""How soon each optimizer reaches tuned AdamW's loss. `tune` takes over an hour on one core."""
 
 import functools
 import json
@@ -11,13 +11,13 @@ import optax
 
 import gradtx
 from benchmarks import timing, training
-from benchmarks.training import DECAY, LONGEST, MUON, SEEDS, final_loss
+from benchmarks.training import DECAY, LONGEST, MUON, final_loss
 from examples import digits, language_model
 
 RESULTS = pathlib.Path(__file__).with_name("time_to_loss.json")
-BUDGETS = [160, 240, 320, 400, 560, LONGEST]
+BUDGETS = [180, 230, 280, 340, 400, 560, LONGEST]
 BASELINE = "Optax AdamW"
-RATES_TRIED = 5
+SEEDS = (1, 2, 3, 4)  # seed 0 chooses the rate and the momentum
 
 
 def _hidden_axes(params):
@@ -34,28 +34,27 @@ def _optax_muon(rate, beta):
     return optax.contrib.muon(rate, beta=beta, weight_decay=0.1, **options)
 
 
-ALL_MATRICES = dict(matrices=gradtx.leaves_where(lambda leaf: leaf.ndim > 1))  # as in the papers
-NESTEROV = dict(row_decay=0.95, adam_nesterov=True)  # Optax's Muon has Nesterov in its Adam too
-# From a rate and a momentum to the optimizer; and the rate that the search starts from.
+def _soap(rate, beta, **options):
+    return gradtx.soap(rate, beta, nesterov=True, kl=True, orthogonal=True, **DECAY, **options)
+
+
+QKV = {"blocks/*/qkv/kernel": (0, 1, 3)}  # queries, keys and values are three matrices
+NORMUON = MUON | dict(row_decay=0.95, adam_nesterov=True)  # Optax's Adam half has Nesterov too
+# From a rate, a momentum and any `axes` to the optimizer; and the rate that the search starts from.
 OPTIMIZERS = {
-    BASELINE: (lambda rate, beta: optax.adamw(rate, beta, 0.95, **DECAY), 4e-3),
-    "Optax Muon": (_optax_muon, 32e-3),
-    "Muon": (lambda rate, beta: gradtx.muon(rate, beta=beta, **MUON), 16e-3),
-    "NorMuon": (lambda rate, beta: gradtx.muon(rate, beta=beta, row_decay=0.95, **MUON), 16e-3),
-    "NorMuon, Nesterov": (
-        lambda rate, beta: gradtx.muon(rate, beta=beta, **NESTEROV, **MUON),
-        16e-3,
-    ),
-    "Dion3": (lambda rate, beta: gradtx.dion3(rate, beta=beta, adam_b2=0.95, **DECAY), 16e-3),
-    "SOAP": (lambda rate, beta: gradtx.soap(rate, beta, **ALL_MATRICES, **DECAY), 8e-3),
-    "Shampoo": (lambda rate, beta: gradtx.shampoo(rate, beta, **ALL_MATRICES, **DECAY), 8e-3),
+    BASELINE: (lambda rate, beta, axes: optax.adamw(rate, beta, 0.95, **DECAY), 4e-3),
+    "Optax Muon": (lambda rate, beta, axes: _optax_muon(rate, beta), 24e-3),
+    "Muon": (functools.partial(gradtx.muon, **NORMUON), 24e-3),
+    "Orthogonal SOAP": (_soap, 24e-3),
+    "Orthogonal SOAP, fresh basis": (functools.partial(_soap, refresh_every=1), 24e-3),
 }
 
 
 @functools.cache
-def maker(name, momentum):
+def maker(name, momentum, has_attention=True):
     """A function of the rate alone. It is cached, so that each compiles once."""
-    return functools.partial(OPTIMIZERS[name][0], beta=momentum)
+    axes = QKV if has_attention else None
+    return functools.partial(OPTIMIZERS[name][0], beta=momentum, axes=axes)
 
 
 def _conv_loss(params, batch):
@@ -95,60 +94,53 @@ def _conv_net(make, rate):
 
 
 def _search(name):
-    """Six runs each: five rates at momentum 0.9, then the best of them at 0.95."""
+    """Momentum 0.8 or 0.9, and then rates in steps of 1.5x until one beats both its neighbours."""
     steps, start = LONGEST if name == BASELINE else BUDGETS[2], OPTIMIZERS[name][1]
-    grid = {}
-    for rate in (start / 2, start, start * 2):
-        grid[rate] = final_loss(maker(name, 0.9), rate, steps)
-    while len(grid) < RATES_TRIED:  # outwards while the best is at an end, else beside the best
-        best, second, *_ = sorted(grid, key=grid.get)
-        other = second if not 0.6 < second / best < 1.6 else best**2 / second
-        rate = {min(grid): best / 2, max(grid): best * 2}.get(best, round((best * other) ** 0.5, 4))
-        grid[rate] = final_loss(maker(name, 0.9), rate, steps)
-    rate = min(grid, key=grid.get)
-    by_momentum = {0.9: grid[rate], 0.95: final_loss(maker(name, 0.95), rate, steps)}
-    momentum = min(by_momentum, key=by_momentum.get)
-    others = [final_loss(maker(name, momentum), rate, steps, seed) for seed in SEEDS[1:]]
-    print(name, grid, by_momentum, flush=True)
-    losses = {steps: [by_momentum[momentum], *others]}
-    return dict(grid=grid, by_momentum=by_momentum, rate=rate, momentum=momentum, losses=losses)
+    tried = {}
+
+    def loss(momentum, power):
+        if (key := f"{momentum}, {start * 1.5**power:.3g}") not in tried:
+            tried[key] = final_loss(maker(name, momentum), start * 1.5**power, steps)
+        return tried[key]
+
+    momentum, power = min((0.8, 0.9), key=lambda each: loss(each, 0)), 0
+    while (best := min((power, power - 1, power + 1), key=lambda x: loss(momentum, x))) != power:
+        power = best
+    print(name, tried, flush=True)
+    return dict(tried=tried, rate=start * 1.5**power, momentum=momentum, losses={})
 
 
 def tune():
     """Finds the rate and the steps of each optimizer that the results file lacks."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     missing = [name for name in OPTIMIZERS if name not in results]
-    results |= zip(missing, training.each(_search, missing), strict=True)
-    (baseline,) = results[BASELINE]["losses"].values()
-    target = np.mean(baseline)
-
-    def finish(name):
-        run = results[name]
+    for name in missing:
+        run = results[name] = _search(name)
         make = maker(name, run["momentum"])
 
-        def excess(at):
-            if (steps := BUDGETS[at]) not in run["losses"]:
-                losses = [final_loss(make, run["rate"], steps, seed) for seed in SEEDS]
-                run["losses"][steps] = losses
-            return np.mean(run["losses"][steps]) - target
+        def mean_loss(at, run=run, make=make):
+            if (steps := str(BUDGETS[at])) not in run["losses"]:
+                run["losses"][steps] = [final_loss(make, run["rate"], int(steps), s) for s in SEEDS]
+            return np.mean(run["losses"][steps])
 
         # From the tuning length, up or down to the two lengths on either side of the target.
         at = len(BUDGETS) - 1 if name == BASELINE else 2
-        while excess(at) > 0 and at < len(BUDGETS) - 1:
+        mean_loss(at)
+        target = np.mean(results[BASELINE]["losses"][str(LONGEST)])
+        while mean_loss(at) > target and at < len(BUDGETS) - 1:
             at += 1
-        while name != BASELINE and at > 1 and excess(at - 1) <= 0:
+        while name != BASELINE and at > 0 and mean_loss(at - 1) <= target:
             at -= 1
-        run["steps"] = LONGEST if excess(at) == 0 else None
-        if excess(at) < 0:
-            run["steps"] = round(
-                np.interp(0, [excess(at), excess(at - 1)], [BUDGETS[at], BUDGETS[at - 1]])
-            )
-        run["conv net"] = _conv_net(make, run["rate"])
+        run["conv net"] = _conv_net(maker(name, run["momentum"], False), run["rate"])
         print(name, run, flush=True)
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
-    training.each(finish, missing)
-    results = {name: results[name] for name in OPTIMIZERS}
-    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
+def _steps(run, target):
+    """For each seed, the length of run that would end at `target`, by interpolation."""
+    lengths = sorted(run["losses"], key=int, reverse=True)
+    by_seed = np.transpose([run["losses"][n] for n in lengths])
+    return np.array([np.interp(target, losses, np.float64(lengths)) for losses in by_seed])
 
 
 def time_to_loss(picture="time_to_loss.png"):
@@ -163,7 +155,7 @@ def time_to_loss(picture="time_to_loss.png"):
         arguments = (language_model.loss, maker(name, run["momentum"]), params, run["rate"])
         return lambda steps: float(training.train(*arguments, steps, batches, validation[:1]))
 
-    # The cost of steps 10 to 50. Shampoo decomposes in each of the first ten, which is added back.
+    # The cost of steps 10 to 50. That of starting, and of the first ten, is added back.
     def turn(run):
         return [timing.timed(run, steps)[0] for steps in (10, 50)]
 
@@ -175,11 +167,14 @@ def time_to_loss(picture="time_to_loss.png"):
     def duration(name, steps):
         return start[name] + (steps - 10) * per_step[name]
 
-    seconds = {name: duration(name, run["steps"] or np.nan) for name, run in results.items()}
+    target = np.mean(results[BASELINE]["losses"][str(LONGEST)])
+    needed = {name: _steps(run, target) for name, run in results.items()}
+    seconds = {name: duration(name, steps.mean()) for name, steps in needed.items()}
     columns = [
         "Best rate",
         "Momentum",
         "Steps",
+        "Steps against Optax Muon",
         "Step, ms",
         "Time, s",
         "Against AdamW",
@@ -189,20 +184,22 @@ def time_to_loss(picture="time_to_loss.png"):
     figure, ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
     for name, run in results.items():
         ratios = (f"{seconds[peer] / seconds[name]:.2f}x" for peer in (BASELINE, "Optax Muon"))
+        changes = needed[name] / needed["Optax Muon"] - 1
         times = map(timing.figure, (per_step[name] * 1e3, seconds[name]))
         timing.row(
             name,
-            run["rate"],
+            f"{run['rate']:.3g}",
             run["momentum"],
-            run["steps"],
+            round(needed[name].mean()),
+            f"{changes.mean():+.1%} ± {changes.std(ddof=1) / len(SEEDS) ** 0.5:.1%}",
             *times,
             *ratios,
             f"{run['conv net']:.3f}",
         )
         steps, losses = np.array(sorted((int(n), np.mean(x)) for n, x in run["losses"].items())).T
         ax.plot(duration(name, steps), losses, "o--" if "Optax" in name else "o-", label=name)
-    ax.axhline(np.mean(results[BASELINE]["losses"][str(LONGEST)]), color="0.6", linewidth=0.8)
+    ax.axhline(target, color="0.6", linewidth=0.8)
     ax.set_xlabel(f"seconds on {jax.default_backend().upper()}; each point is a whole run")
-    ax.set_ylabel("final validation loss, mean of 3 seeds")
+    ax.set_ylabel(f"final validation loss, mean of {len(SEEDS)} seeds")
     ax.legend()
     figure.savefig(picture, dpi=120)

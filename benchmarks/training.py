@@ -13,7 +13,7 @@ import gradtx
 from benchmarks.interfaces import step_of
 from examples import language_model
 
-LONGEST, SEEDS = 800, (0, 1, 2)
+LONGEST = 800
 
 
 def _kernels(params):
