@@ -13,10 +13,10 @@ STACKED, UNSTACKED = "AdamW, 6 bytes; stacked; 1", "AdamW, 6 bytes; unstacked; 1
 # What a trick stands for, and the row that passes a bound without it.
 TRICKS = {
     "unfused": (lambda x: x, UNSTACKED),
-    "ahead": (lambda tree: tree, STACKED),
+    "ahead": (lambda tree: tree, UNSTACKED),
     "together": (lambda arrays, step: arrays, STACKED),
     "row_maximum": (lambda x: x.max(-1), UNSTACKED),
-    "after": (lambda earlier, x: x, "lamb; unstacked; 1"),
+    "after": (lambda earlier, x: (earlier, x), "lamb; unstacked; 1"),
 }
 
 
