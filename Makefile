@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NNX_JAX := $(abspath $(VENV))/jax-for-nnx
 
 test: $(VENV)/has-dev $(NNX_JAX)
-	$(QUICK) $(BIN)/python -m pytest -q -n auto -m "not tuned and not nnx"
+	$(QUICK) $(BIN)/python -m pytest -q -n auto --dist worksteal -m "not tuned and not nnx"
 	$(BIN)/python -m pytest -q -n auto -m tuned
 	$(QUICK) PYTHONPATH=$(NNX_JAX) $(BIN)/python -m pytest -q -n auto -m nnx
 

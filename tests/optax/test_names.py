@@ -35,15 +35,8 @@ def test_the_stubs_are_those_of_the_installed_optax():
 def test_a_type_checker_flags_a_misspelled_argument(tmp_path):
     program = "import gradtx.optax as optax\noptax.adamw(1e-3, weight_decay=0.1).init(1.0)\n"
     program += "optax.losses.l2_loss, optax.contrib.muon(0.1)\noptax.adamw(1e-3, wieght_decay=0.1)"
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--follow-imports=silent",
-        "-c",
-        program,
-    ]
+    (source := tmp_path / "program.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", source]  # with the options and cache of `make lint`
     result = subprocess.run(command, cwd=stubs.FOLDER.parents[1], capture_output=True, text=True)
     assert ':4: error: Unexpected keyword argument "wieght_decay"' in result.stdout
     assert "Found 1 error" in result.stdout
