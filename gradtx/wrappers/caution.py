@@ -35,6 +35,11 @@ def cautious(tx: GradientTransformation) -> GradientTransformation:
             f"cautious cannot tell whether {tx} returns a direction or a step. Use gradtx's own "
             "scale_by_learning_rate, and give a rule of your own makes_step=True or False."
         )
+    if traits & (Trait.SEARCHES | Trait.BOUNDS):
+        raise ValueError(
+            "cautious lengthens the elements that it keeps, which would undo the line search or "
+            f"the bounds of {tx}. Put a projection after cautious, and use a search without it."
+        )
     downhill = -1 if Trait.STEPS in traits else 1
 
     def agreement(u: Array, g: Array) -> Array:

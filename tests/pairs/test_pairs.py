@@ -41,3 +41,9 @@ def test_pair(pair):
     mode = random.Random(repr(pair)).choice(MODES)  # each takes a compilation
     held = check(*pair, MEANINGS + (MODES if os.environ.get("PAIRS") == "all" else [mode]))
     assert held >= 3 or pair not in KNOWN
+
+
+@pytest.mark.parametrize("inner", [g.lbfgs(), g.chain(g.sgd(0.1), g.project_onto_box(0.0, 1.0))])
+def test_cautious_is_refused_around_a_search_or_bounds(inner):
+    with pytest.raises(ValueError, match="undo the line search or the bounds"):
+        g.cautious(inner)
