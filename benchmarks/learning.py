@@ -107,30 +107,42 @@ def _search(name):
     while (best := min((power, power - 1, power + 1), key=lambda x: loss(momentum, x))) != power:
         power = best
     print(name, tried, flush=True)
-    return dict(tried=tried, rate=start * 1.5**power, momentum=momentum, losses={})
+    return dict(tried=tried, rate=start * 1.5**power, momentum=momentum)
+
+
+def _losses(name, run, steps):
+    return [final_loss(maker(name, run["momentum"]), run["rate"], steps, seed) for seed in SEEDS]
+
+
+def _losses_around(name, run, target):
+    """From the tuning length, up or down to the two lengths on either side of the target."""
+    found, at = {}, 2
+
+    def mean_loss(at):
+        if (key := str(BUDGETS[at])) not in found:
+            found[key] = _losses(name, run, BUDGETS[at])
+        return np.mean(found[key])
+
+    while mean_loss(at) > target and at < len(BUDGETS) - 1:
+        at += 1
+    while at > 0 and mean_loss(at - 1) <= target:
+        at -= 1
+    return found
+
+
+def _target(results):
+    return np.mean(results[BASELINE]["losses"][str(LONGEST)])
 
 
 def tune():
     """Finds the rate and the steps of each optimizer that the results file lacks."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    missing = [name for name in OPTIMIZERS if name not in results]
-    for name in missing:
+    for name in [name for name in OPTIMIZERS if name not in results]:
         run = results[name] = _search(name)
-        make = maker(name, run["momentum"])
-
-        def mean_loss(at, run=run, make=make):
-            if (steps := str(BUDGETS[at])) not in run["losses"]:
-                run["losses"][steps] = [final_loss(make, run["rate"], int(steps), s) for s in SEEDS]
-            return np.mean(run["losses"][steps])
-
-        # From the tuning length, up or down to the two lengths on either side of the target.
-        at = len(BUDGETS) - 1 if name == BASELINE else 2
-        mean_loss(at)
-        target = np.mean(results[BASELINE]["losses"][str(LONGEST)])
-        while mean_loss(at) > target and at < len(BUDGETS) - 1:
-            at += 1
-        while name != BASELINE and at > 0 and mean_loss(at - 1) <= target:
-            at -= 1
+        if name == BASELINE:
+            run["losses"] = {str(LONGEST): _losses(name, run, LONGEST)}
+        else:
+            run["losses"] = _losses_around(name, run, _target(results))
         run["conv net"] = _conv_net(maker(name, run["momentum"], False), run["rate"])
         print(name, run, flush=True)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
@@ -167,7 +179,7 @@ def time_to_loss(picture="time_to_loss.png"):
     def duration(name, steps):
         return start[name] + (steps - 10) * per_step[name]
 
-    target = np.mean(results[BASELINE]["losses"][str(LONGEST)])
+    target = _target(results)
     needed = {name: _steps(run, target) for name, run in results.items()}
     seconds = {name: duration(name, steps.mean()) for name, steps in needed.items()}
     columns = [
