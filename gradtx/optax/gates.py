@@ -118,7 +118,7 @@ class _Windows(Part):
         means = xla.stored(jax.tree.map(added, updates, state.acc_grads))
         inner = copy.replace(setting, is_open=both(setting.is_open, closes), is_rare=True)
         updates, new = self.inner.update(means, state.inner_opt_state, params, inner, extra)
-        # Cleared in place, which has to wait until the inner state is made from them.
+        # The means are cleared in place, so that waits until the inner optimizer has read them.
         kept = _zeroed(order.once_written(new, ~closes), means)
         if setting.storage or setting.narrow:
             kept = rounded_like(
