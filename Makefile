@@ -73,7 +73,7 @@ $(VENV)/has-%: pyproject.toml
 
 .PRECIOUS: $(VENV)/has-%
 
-# Every pair of pieces, which takes many hours. PAIRS=600 takes the wrappers around each other.
+# Every pair of pieces, which takes many hours. PAIRS=0:729 takes the wrappers around each other.
 PAIRS ?= all
 pairs: $(VENV)/has-dev
 	$(QUICK) PAIRS=$(PAIRS) $(BIN)/python -m pytest -q -n auto tests/pairs

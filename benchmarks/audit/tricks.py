@@ -17,6 +17,7 @@ TRICKS = {
     "together": (lambda arrays, step: arrays, STACKED),
     "row_maximum": (lambda x: x.max(-1), UNSTACKED),
     "after": (lambda earlier, x: (earlier, x), "lamb; unstacked; 1"),
+    "border": (lambda x: x, "muon; 16 wide; (4, 2)"),
 }
 
 

@@ -41,7 +41,7 @@ def run_stretch(
     found: dict[Register, Leaves] = {r: {} for r in results}
     step, compiled = ctx.step, dict[Hashable, Callable[..., PyTree]]()
     seeds = functools.cache(lambda: rounding.leaf_seeds(step, ctx.salt, present))
-    takes_sums = any(task.rule.measures_leaves for task in at_work)
+    takes_sums = any(task.rule.takes_sums for task in at_work)
     order = Order(ctx.scope.tree.leaves.values(), ctx.state.state, takes_sums)
     order.done(None, (), list(ctx.state.scalars.values()))  # which are written first
     for name in present:
@@ -104,7 +104,7 @@ def _run_leaf(
     def afresh(at: int) -> PyTree:
         inputs = [source(known[r].afresh()) for r in registers(operations[at].inputs)]
         call = RuleCall(tasks[at], name, operands[at], positions, param, inputs)
-        return call.run(buffers.load(at, apart=True))[0]
+        return call.run(buffers.load(at))[0]
 
     def find_scales() -> None:
         """Scales come before their codes. Running twice spares a float32 copy."""

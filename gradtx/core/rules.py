@@ -132,6 +132,11 @@ class Rule(Stage):
         return bool(self.buffers) and all(each.report for each in self.buffers.values())
 
     @property
+    def takes_sums(self) -> bool:
+        """Whether it reduces each leaf, as one that records is taken to do."""
+        return self.measures_leaves or self.only_records
+
+    @property
     def reads_param(self) -> bool:
         is_lazy = any(each.lazily for each in self.declared(Recomputed).values())
         return (

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from gradtx.arguments.glossary import documented
 from gradtx.matrices.axes import Axes
-from gradtx.matrices.dealing import dealt, devices_of, home_of, spread
-from gradtx.matrices.polar import ELEMENTS_PER_BATCH, polar_factors
+from gradtx.matrices.dealing import ELEMENTS_PER_BATCH, dealt, devices_of, home_of, spread
+from gradtx.matrices.polar import polar_factors
 from gradtx.numerics import placement, xla
 from gradtx.trees import Leaves
 
@@ -114,7 +114,7 @@ def polar(
             if takes_turns and earlier is not None:  # or all would need their memory at once
                 done[earlier], stack = xla.after(done[earlier], stack)
             earlier = len(done) if takes_turns else earlier
-            done.append(of_batch(paths, stack))
+            done.append(of_batch(paths, xla.border(stack)))
         result = {}
         for paths, stack in zip(batches, done, strict=True):
             pieces = lax.split(stack, [len(stacks[path]) for path in paths])

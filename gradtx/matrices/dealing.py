@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx.numerics import placement
+from gradtx.numerics import placement, xla
 
 type Home = tuple[tuple[str, ...], ...]  # for each axis of a stack, the mesh axes that split it
 
+ELEMENTS_PER_BATCH = 2**26  # bounds the temporaries of one batch of products
 _MOST_SHARED = 2
 
 
@@ -52,6 +53,30 @@ def _via(specs: Sequence[PartitionSpec], x: Array) -> Array:
     return x
 
 
+def in_rounds(
+    function: Callable[[Array], Array], stack: Array, parts: Sequence[int] = (1,)
+) -> Array:
+    """`function` of a few matrices at a time, in place. Each leading axis is split in `parts`.
+
+    A round takes equally many from each part, so it needs nothing from another device.
+    """
+    own = [n // each for n, each in zip(stack.shape[:-2], parts, strict=True)]
+    axis, length = max(enumerate(own), key=lambda each: each[1])
+    fitting = max(ELEMENTS_PER_BATCH * math.prod(parts) * length // max(stack.size, 1), 1)
+    size = max((n for n in range(1, min(fitting, length) + 1) if length % n == 0), default=0)
+    if size == length:
+        return function(stack)
+    before, after = stack.shape[:axis], stack.shape[axis + 1 :]
+
+    def body(index: Array, rounds: Array) -> Array:
+        batch = lax.dynamic_slice_in_dim(rounds, index * size, size, axis + 1)
+        done = function(xla.border(batch.reshape(*before, -1, *after))).reshape(batch.shape)
+        return lax.dynamic_update_slice_in_dim(rounds, done, index * size, axis + 1)
+
+    rounds = stack.reshape(*before, parts[axis], length, *after)
+    return lax.fori_loop(0, length // size, body, rounds).reshape(stack.shape)  # type: ignore[no-any-return]
+
+
 def dealt(function: Callable[[Array], Array], stack: Array, home: Home) -> Array:
     """`function` of each device's matrices. The axes before the last two are split as in `home`."""
 
@@ -67,10 +92,13 @@ def dealt(function: Callable[[Array], Array], stack: Array, home: Home) -> Array
         for count in range(1, len(names))
     ]
     spec, mesh = PartitionSpec(*(each or None for each in home)), jax.typeof(stack).sharding.mesh
-    return _via(
-        stops[::-1],
-        jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)(_via(stops, stack)),
-    )
+    on_each = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
+    parts = [math.prod(mesh.shape[name] for name in each) for each in home]
+
+    def there_and_back(x: Array) -> Array:
+        return xla.border(_via(stops[::-1], on_each(_via(stops, x))))
+
+    return in_rounds(there_and_back, stack, parts)
 
 
 def by_rows(x: Array) -> Array:

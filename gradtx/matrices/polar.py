@@ -6,7 +6,6 @@ has no fast half precision but factorizes well, so there the first Z is rational
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -21,11 +20,10 @@ from gradtx.matrices.coefficients import (
     polar_express,
     with_rational_start,
 )
-from gradtx.matrices.dealing import by_rows, devices_of
+from gradtx.matrices.dealing import by_rows, devices_of, in_rounds
 from gradtx.numerics import placement
 from gradtx.numerics.norms import norm, one_if_zero, square
 
-ELEMENTS_PER_BATCH = 2**26  # bounds the temporaries of one batch of products
 _UNIT = 64.0  # what 1 is stored as in half precision: a large matrix's entries would be subnormal
 _HEADROOM = 1.01  # for what rounding adds to the largest eigenvalue
 _SWITCH_SIDE = 2048
@@ -141,16 +139,7 @@ def _in_batches(function: Callable[[Array], Array], stack: Array) -> Array:
     """`function` of a few matrices at a time, in place."""
     if placement.by_layer.value:
         return lax.map(function, stack)  # type: ignore[no-any-return]
-    fitting = max(ELEMENTS_PER_BATCH // math.prod(stack.shape[1:]), 1)
-    size = max(n for n in range(1, min(fitting, len(stack)) + 1) if len(stack) % n == 0)
-    if size == len(stack) or devices_of(stack) > 1:
-        return function(stack)
-
-    def body(index: Array, stack: Array) -> Array:
-        batch = function(lax.dynamic_slice_in_dim(stack, index * size, size))
-        return lax.dynamic_update_slice_in_dim(stack, batch, index * size, 0)
-
-    return lax.fori_loop(0, len(stack) // size, body, stack)  # type: ignore[no-any-return]
+    return function(stack) if devices_of(stack) > 1 else in_rounds(function, stack)
 
 
 def _polar(x: Array, coefficients: Coefficients, tight: bool, dtype: DTypeLike) -> Array:

@@ -100,10 +100,14 @@ def _three_squares(x: jax.Array) -> Sums:
     return square(x), square(down), square(up)
 
 
+def _added(left: Sums, right: Sums) -> Sums:
+    return tuple(map(lax.add, left, right, strict=True))
+
+
 def _in_one_loop(terms: Sums, axes: tuple[int, ...]) -> Sums:
     """The sums of several arrays, with no temporaries. Over devices it would take an all-gather."""
     zeros = (jnp.zeros((), terms[0].dtype),) * len(terms)
-    return lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b, strict=False)), axes)  # type: ignore[no-any-return]
+    return lax.reduce(terms, zeros, _added, axes)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -115,6 +115,18 @@ def cast_at_home(x: jax.Array, like: jax.Array, step: jax.Array) -> jax.Array:
     return unfused(jnp.where(step >= 0, x, like))
 
 
+def border(x: jax.Array) -> jax.Array:
+    """`x`, whose layout under Auto mesh axes does not spread to what is computed from it.
+
+    XLA passes a layout through a broadcast only after all else. The empty constraint keeps that
+    broadcast until the layouts are settled.
+    """
+    if (mesh := jax.typeof(x).sharding.mesh).size <= 1 or not mesh.are_all_axes_auto:
+        return x
+    home = jax.NamedSharding(mesh, jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim + 1)))
+    return lax.with_sharding_constraint(lax.broadcast(x, (2,)), home)[0]  # type: ignore[no-any-return]
+
+
 def together(arrays: list[jax.Array], step: jax.Array) -> list[jax.Array]:
     """`arrays`, each of which seems to depend on all others of its shape.
 

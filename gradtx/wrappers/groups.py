@@ -66,7 +66,9 @@ class Groups(Stage):
 
     def plan(self, plan: Plan, value: Value, scope: Scope) -> Value:
         result = value = one_tree(value, self)
-        for group in map(scope.child, range(len(self.children))):
+        groups = map(scope.child, range(len(self.children)))
+        # A costly group needs room, which the gradients of the others leave when they are done.
+        for group in sorted(groups, key=lambda group: Trait.COSTLY in group.stage.traits):
             result = plan.add("merge", group, (one_tree(group.plan(plan, value), self), result))
         return result
 

@@ -285,7 +285,8 @@ def test_each_shard_draws_bits_of_its_own_and_gets_int8():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_matrix_methods_in_random_layouts_equal_one_device(seed):
+def test_matrix_methods_in_random_layouts_equal_one_device(seed, monkeypatch):
+    monkeypatch.setattr(dealing, "ELEMENTS_PER_BATCH", 64)  # so that long stacks take rounds
     random = np.random.default_rng(seed)
     mesh = mesh_of(
         ["Auto", "Explicit"][seed % 2], *[[(4,), ("x",)], [(2, 2), ("x", "y")]][seed % 4 // 2]

@@ -117,6 +117,13 @@ def a_window_is_one_large_batch(tx, plain):
     assert_alike(run(lambda: g.accumulate(tx, 2), BATCHES.reshape(-1, 8, 2, 4)), plain, tx)
 
 
+def bounds_hold(tx, plain):
+    """On bounds that the start lies on, so that any step across them shows."""
+    bounded = run(lambda: g.chain(tx, g.project_onto_box(lower=PARAMS)))
+    for params in bounded[:2]:
+        assert all((params[name] >= PARAMS[name] - 1e-6).all() for name in PARAMS)
+
+
 def _looped(tx, take, params=PARAMS):
     state = tx.init(params)
     for batch in BATCHES:
@@ -146,6 +153,7 @@ MEANINGS = [
     a_clip_hides_the_size_of_the_gradient,
     a_loss_scale_changes_nothing,
     a_window_is_one_large_batch,
+    bounds_hold,
 ]
 MODES = [eager_agrees, jitted_and_sharded_agree, in_backward_agrees]
 

@@ -1,4 +1,4 @@
-"""A seeded sample of all pairs of pieces. `make pairs` runs them all, or `PAIRS=500` of them."""
+"""A seeded sample of all pairs of pieces. `make pairs` runs them all, or those in `PAIRS=0:500`."""
 
 import itertools
 import os
@@ -24,10 +24,10 @@ def chosen():
     """Wrappers around wrappers come first, then wrappers with the rest, then all others."""
     pairs = list(itertools.product(ENTRIES, repeat=2))
     random.Random(0).shuffle(pairs)
-    if (count := os.environ.get("PAIRS")) is None:
+    if (wanted := os.environ.get("PAIRS")) is None:
         return KNOWN + [pair for pair in pairs if WRAPPERS.keys() & pair][:6]
     pairs.sort(key=lambda pair: -sum(name in WRAPPERS for name in pair))
-    return pairs if count == "all" else pairs[: int(count)]
+    return pairs if wanted == "all" else pairs[slice(*map(int, wanted.split(":")))]
 
 
 def test_every_public_piece_has_an_entry():

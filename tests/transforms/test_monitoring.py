@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradtx as g
+from gradtx.transforms import monitoring
 from tests.pairs.properties import BATCHES, PARAMS, loss
 from tests.support import assert_close, assert_same, mesh_of, shard, step
 
@@ -65,3 +66,12 @@ def test_zeros_have_no_relative_step():
         ]
         == 0
     )
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_an_accelerators_way_neither_overflows_nor_underflows(size):
+    x = np.float64(PARAMS["layers"]) * [[0], [1], [1], [1]] * size
+    (sizes,), (slopes,) = jax.jvp(
+        lambda x: monitoring._sizes_in_passing((x,), (-3,)), *[(jnp.float32(x),)] * 2
+    )
+    np.testing.assert_allclose([sizes, slopes], [np.linalg.norm(x, axis=(1, 2))] * 2, 1e-5)
