@@ -84,7 +84,7 @@ def monitor(
 
     def sizes(arrays: Arrays, layers: Axes) -> Arrays:
         plain, in_passing = (lambda x, f=f: f(x, layers) for f in (_sizes, _sizes_in_passing))
-        return lax.platform_dependent(arrays, cpu=plain, default=plain if every > 1 else in_passing)
+        return lax.platform_dependent(arrays, cpu=plain, default=plain if every > 1 else in_passing)  # type: ignore[no-any-return]
 
     def sometimes[T](is_due: Array, measure: Callable[[], T], old: T) -> T:
         return measure() if every == 1 else lax.cond(is_due == 1, measure, lambda: old)

@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gradtx as g
+from gradtx.matrices import dealing
 from tests.support import assert_close, assert_same, mesh_of, random_tree, shard, step
 
 SHAPES = {"kernel": (64, 128), "bias": (128,), "gain": (128,)}
