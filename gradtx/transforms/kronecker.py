@@ -116,7 +116,8 @@ def _spectrum(gram: Array, eps: Array) -> tuple[Array, Array, Array]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _power(gram: Array, eps: Array, exponent: float) -> Array:
     vectors, _, values = _spectrum(gram, eps)
-    return _matmul(vectors * values[:, None] ** exponent, vectors.mT.conj())
+    half = vectors * values[:, None] ** (exponent / 2)
+    return _matmul(half, half.mT.conj())
 
 
 @_power.defjvp
