@@ -55,6 +55,25 @@ def _largest_jvp(
     return top, jnp.mean(tangents[0], axes, where=is_top)
 
 
+@jax.custom_jvp
+def largest_magnitude(x: jax.Array) -> jax.Array:
+    """Of all of `x`. A CPU compares the bits, which order as the numbers do, far faster."""
+
+    def by_bits(size: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(size.ravel(), f"int{8 * size.dtype.itemsize}")
+        return lax.bitcast_convert_type(xla.row_maximum(bits), size.dtype)
+
+    size = jnp.abs(placement.widen(x))
+    if placement.may_be_split(x):
+        return size.max()
+    return lax.platform_dependent(size, cpu=by_bits, default=jnp.max)  # type: ignore[no-any-return]
+
+
+largest_magnitude.defjvp(
+    functools.partial(jax.jvp, lambda x: largest(jnp.abs(placement.widen(x)), (*range(x.ndim),)))
+)
+
+
 def one_if_zero(x: jax.Array) -> jax.Array:
     return lax.select(x == 0, lax.full_like(x, 1), x)
 

@@ -24,9 +24,7 @@ def _local(kind: Measure, arrays: Sequence[jax.Array]) -> jax.Array:
     if kind == "norm":
         return norms.tree_norm(arrays)
     if kind == "max":
-        return jnp.array(
-            [0.0, *(norms.largest(jnp.abs(placement.widen(x)), (*range(x.ndim),)) for x in arrays)]
-        ).max()
+        return jnp.array([0.0, *map(norms.largest_magnitude, arrays)]).max()
     return norms.add_up([jnp.sum(placement.widen(x).real) for x in arrays])
 
 

@@ -161,7 +161,7 @@ def row_maximum(x: jax.Array) -> jax.Array:
         return plain(unfused(plain(x.reshape(*x.shape[:-1], -1, stretch))))
 
     def in_one_loop(x: jax.Array) -> jax.Array:
-        zeros, both = (np.int32(0),) * 2, lambda a, b: tuple(map(lax.max, a, b, strict=False))
+        zeros, both = (x.dtype.type(0),) * 2, lambda a, b: tuple(map(lax.max, a, b, strict=False))
         return lax.max(*lax.reduce((x, x), zeros, both, (x.ndim - 1,)))
 
     is_small = (

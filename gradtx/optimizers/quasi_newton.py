@@ -18,9 +18,11 @@ def _rate(learning_rate: NonNegative | None) -> GradientTransformation:
     return scale(-1.0) if learning_rate is None else scale_by_learning_rate(learning_rate)
 
 
-def _searched(step: GradientTransformation, linesearch: Search) -> GradientTransformation:
+def _searched(
+    step: GradientTransformation, linesearch: Search, guesses: bool = False
+) -> GradientTransformation:
     if linesearch == "wolfe":
-        return wolfe_line_search(step)
+        return wolfe_line_search(step, guesses=guesses)
     return step if linesearch is None else chain(step, linesearch)  # type: ignore[arg-type]
 
 
@@ -93,4 +95,6 @@ def ssbroyden(
         >>> run.status, round(float(run.params), 4)
         ('converged', 3.0)
     """
-    return _searched(chain(scale_by_broyden(method, max_size), _rate(learning_rate)), linesearch)
+    step = chain(scale_by_broyden(method, max_size), _rate(learning_rate))
+    # Self-scaling lengthens the step, so a size of 1 would fail at nearly every first try.
+    return _searched(step, linesearch, guesses=method != "bfgs")

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx import GradientTransformation, Runner, Wrapper, piece
+from gradtx import Buffer, GradientTransformation, Runner, Wrapper, piece
 from gradtx.extend import Leaves, quotient
-from gradtx.transforms.quadratic_models import Compact, Dense
+from gradtx.transforms.quadratic_models import Compact, Dense, Products
 from gradtx.transforms.quasi_newton import History, Memory, Secant
-from gradtx.transforms.vectors import joined, length, matmul, parted, whole
+from gradtx.transforms.shorthand import per_element
+from gradtx.transforms.vectors import joined, length, parted, whole
 
 _CAUCHY_STEPS = 4
 _FEW_PARAMETERS = 16  # up to this many get a dense model
@@ -58,13 +59,14 @@ def _cauchy(model: Compact | Dense, g: Array, stops: Array, ends: Array) -> _Str
     return lax.while_loop(bends, look_again, first)
 
 
-def _step(model: Compact | Dense, g: Array, below: Array, above: Array) -> Array:
-    """`below` and `above` are the steps that reach the bounds."""
+def _step[M: (Compact, Dense)](model: M, g: Array, below: Array, above: Array) -> tuple[Array, M]:
+    """The step, and the model over the free parameters. `below` and `above` reach the bounds."""
     ends = jnp.where(g > 0, below, jnp.where(g < 0, above, 0))
     stops = jnp.where(below == above, 0, quotient(ends, -g, jnp.inf))
     path = _cauchy(model, g, stops, ends)
     is_free = stops > path.time
-    newton = jnp.where(is_free, model.newton(is_free, g, path.images), ends)
+    model = model.over(is_free)
+    newton = jnp.where(is_free, model.newton(g, path.images), ends)
     projected = jnp.clip(newton, below, above)
 
     def is_downhill(step: Array) -> Array:
@@ -79,15 +81,16 @@ def _step(model: Compact | Dense, g: Array, below: Array, above: Array) -> Array
         return jnp.where(is_downhill(step), step, cauchy)
 
     # As by Morales and Nocedal (2011): projected, or else from the Cauchy point to the first bound.
-    return lax.cond(is_downhill(projected), lambda: projected, shortened)  # type: ignore[no-any-return]
+    return lax.cond(is_downhill(projected), lambda: projected, shortened), model
 
 
 class InBox(Memory):
     def __init__(
         self, size: int, scales: bool, box: GradientTransformation, rate: GradientTransformation
     ) -> None:
-        products = np.zeros((size, 2 * size))
-        super().__init__(size, scales, box, whole(), rate, products=products)
+        products = {"whole": np.zeros((size, 2 * size)), "free": np.zeros((2 * size, 2 * size))}
+        free = per_element(lambda x, _: (x, x), {"is_free": Buffer(1.0, "other")})
+        super().__init__(size, scales, box, whole(), rate, free, products=products)
 
     def direction(self, gradients: Leaves, known: History, last: Secant, runner: Runner) -> Leaves:
         def vector(leaves: Leaves, *rows: int) -> Array:
@@ -102,15 +105,18 @@ class InBox(Memory):
         turns, moves = (vector(each, self.size) for each in pairs)
         ages = (known.newest - jnp.arange(self.size, dtype=jnp.int32)) % self.size
         parts = 1 / known.scale, turns, moves, known.inverses, ages
+        rooms = room(-jnp.inf), room(jnp.inf)
         if length(runner.params()) <= _FEW_PARAMETERS:
-            model: Compact | Dense = Dense.of(*parts)
+            step = _step(Dense.of(*parts), g, *rooms)[0]
         else:
-            move = jnp.where(last.is_usable, vector(last.move), 0)
-            row = jnp.concatenate([matmul(turns, move), matmul(moves, move)])
-            products = jnp.where(ages[:, None] == 0, row[None], runner.load("products"))
-            runner.store("products", products)
-            model = Compact.of(*parts, products)
-        return runner.run(6, parted(-_step(model, g, room(-jnp.inf), room(jnp.inf)), gradients))
+            turn, move = (jnp.where(last.is_usable, vector(x), 0) for x in (last.turn, last.move))
+            was_free = vector(runner.buffer(7, "is_free")) > 0
+            products = Products(**runner.load("products"), is_free=was_free)
+            products = products.with_pair(known.newest, (turn, move), (turns, moves))
+            step, model = _step(Compact.of(*parts, products), g, *rooms)
+            runner.store("products", {"whole": products.whole, "free": model.products.free})
+            runner.run(7, parted(model.products.is_free.astype(g.dtype), gradients))
+        return runner.run(6, parted(-step, gradients))
 
 
 @piece

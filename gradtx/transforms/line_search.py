@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx import Buffer, GradientTransformation, Runner, Wrapper, identity, named, piece
-from gradtx.extend import Leaves, quotient, widen
+from gradtx.extend import Leaves, quotient, root, widen
 from gradtx.transforms.quasi_newton import dot, times
 from gradtx.transforms.shorthand import per_element
 
 _MOST_EVALUATIONS = 20
 _DECREASE = 1e-4  # the share of the first slope's promise that the loss has to keep
 _CURVATURE = 0.9  # the share of the first slope that may remain
+_SHORTEST_GUESS = 0.2
 
 
 class _Point(NamedTuple):
@@ -49,6 +50,7 @@ def _search(
     evaluate: Callable[[Array], tuple[_Point, Leaves]],
     start: _Point,
     gradient: Leaves,
+    guess: Array,
     longest: Array,
 ) -> _Search:
     """Nocedal and Wright's algorithms 3.5 and 3.6 in one loop, so the loss is compiled once."""
@@ -80,11 +82,17 @@ def _search(
         gradient=gradient,
         other=start,
         bracketed=jnp.array(False),
-        trial=jnp.minimum(1, longest),
+        trial=jnp.minimum(guess, longest),
         evaluations=jnp.int32(0),
         done=~(start.slope < 0) | (longest == 0),
     )
     return lax.while_loop(lambda s: ~s.done & (s.evaluations < _MOST_EVALUATIONS), step, first)
+
+
+def _next_guess(guess: Array, start: _Point, found: _Point) -> Array:
+    """Halfway, by ratio, to the size at which the slope would have been 0."""
+    ideal = quotient(found.size * start.slope, start.slope - found.slope)
+    return jnp.where(ideal > 0, jnp.clip(root(guess * ideal), _SHORTEST_GUESS, 1), 1)
 
 
 def _share(u: Array, below: Array, above: Array) -> Array:
@@ -96,7 +104,9 @@ def _share(u: Array, below: Array, above: Array) -> Array:
 class LineSearch(Wrapper):
     """Child 2 proposes the step. Child 3 keeps it within bounds, if there are any."""
 
-    def __init__(self, step: GradientTransformation, box: GradientTransformation | None) -> None:
+    def __init__(
+        self, step: GradientTransformation, box: GradientTransformation | None, guesses: bool
+    ) -> None:
         def keep(name: str) -> GradientTransformation:
             return per_element(lambda x, _: (x, x), {name: Buffer(holds="other")})
 
@@ -105,13 +115,14 @@ class LineSearch(Wrapper):
             keep("line_search_point"),
             named("step", step),
             box or identity(),
-            scalars={"line_search": {"value": 0.0, "size": 0.0, "evaluations": 0}},
+            scalars={"line_search": {"value": 0.0, "size": 0.0, "evaluations": 0}}
+            | ({"line_search_guess": 1.0} if guesses else {}),
             keywords=["value", "value_fn", "*"],
             costly=True,
             needs_tree=True,
             searches=True,
         )
-        self.is_bounded = box is not None
+        self.is_bounded, self.guesses = box is not None, guesses
 
     def update(self, updates: Leaves, runner: Runner) -> Leaves:
         first = jax.tree.map(widen, updates)
@@ -136,7 +147,10 @@ class LineSearch(Wrapper):
         longest = (
             1 / runner.measure("max", jax.tree.map(_share, step, *box)) if box else scalar(jnp.inf)
         )
-        search = _search(evaluate, start, first, scalar(longest))
+        guess = scalar(runner.load("line_search_guess") if self.guesses else 1)
+        search = _search(evaluate, start, first, guess, scalar(longest))
+        if self.guesses:
+            runner.store("line_search_guess", _next_guess(guess, start, search.best))
         result = taken(search.best.size)
         runner.run(0, search.gradient)
         runner.run(1, jax.tree.map(jnp.add, params, result))
@@ -148,7 +162,10 @@ class LineSearch(Wrapper):
 
 @piece
 def wolfe_line_search(
-    step: GradientTransformation, box: GradientTransformation | None = None
+    step: GradientTransformation, box: GradientTransformation | None = None, guesses: bool = False
 ) -> Wrapper:
-    """The multiple of the result of `step` that the search finds, within a `project_onto_box`."""
-    return LineSearch(step, box)
+    """The multiple of the result of `step` that the search finds, within a `project_onto_box`.
+
+    It tries 1 first, or with `guesses` the size that suited the last steps.
+    """
+    return LineSearch(step, box, guesses)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx import GradientTransformation, Hyperparameter, Params, Statistic, piece
-from gradtx.extend import Box, Limit, Number, is_concrete, unfused
+from gradtx.extend import Box, Limit, Number, is_concrete
 from gradtx.transforms.clipping import shrinkage
 from gradtx.transforms.shorthand import per_element
 
@@ -17,7 +17,7 @@ def _step_to(bound: Array, param: Array, side: float) -> Array:
     step = bound - param
     fixed = jax.lax.stop_gradient(step)
     shorter = step + (jnp.nextafter(fixed, -side * jnp.inf) - fixed)
-    return jnp.where(side * (unfused(param + step) - bound) > 0, shorter, step)
+    return jnp.where(param + step > bound if side > 0 else param + step < bound, shorter, step)
 
 
 @piece

@@ -8,8 +8,14 @@ from jax import Array, lax
 from gradtx import GradientTransformation, leafwise
 from gradtx.extend import Leaves, filled, replicated
 
-# An accelerator's default, TF32 or bfloat16, is too coarse for curvatures.
-matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+def matmul(a: Array, b: Array) -> Array:
+    """In full precision. An accelerator's default, TF32 or bfloat16, is too coarse for curvatures.
+
+    A CPU has no other, and if asked for it multiplies by a vector seven times as slowly.
+    """
+    plain, exact = (functools.partial(jnp.matmul, precision=x) for x in ("default", "highest"))
+    return lax.platform_dependent(a, b, cpu=plain, default=exact)  # type: ignore[no-any-return]
 
 
 def whole() -> GradientTransformation:
