@@ -122,14 +122,19 @@ def _median(function, *args):
 def _bounded_row(name, problem):
     function, start, lower, upper = problem
     both, tx = jax.jit(jax.value_and_grad(function)), gradtx.lbfgs(lower=lower, upper=upper)
-    # The same absolute tolerance for all: gradtx's is a share of a first gradient that is under 1.
-    first = abs(np.clip(-both(start)[1], lower - start, upper - start)).max()
+
+    def projected(x):
+        return abs(np.clip(-both(x)[1], lower - x, upper - x)).max()
+
+    theirs, result = _median(lambda: dict(_scipy(both, start, lower, upper), hess_inv=None))
+    # SciPy stops short of GTOL where the loss no longer changes. All are asked for what it reached.
+    gtol = max(GTOL, projected(result["x"]))
+    # gradtx's tolerance is a share of a first gradient that is under 1.
     solve = functools.partial(
-        gradtx.minimize, function, tx=tx, steps=9999, gtol=GTOL / min(first, 1)
+        gradtx.minimize, function, tx=tx, steps=9999, gtol=gtol / min(projected(start), 1)
     )
     compiling, program = timing.timed(lambda: jax.jit(solve).lower(start).compile())
     ours, run = _median(program, start)
-    theirs, result = _median(lambda: dict(_scipy(both, start, lower, upper), hess_inv=None))
     cells = [
         f"{run.step} / {result['nit']}",
         f"{function(run.params) - result['fun']:.0e}",
@@ -139,7 +144,7 @@ def _bounded_row(name, problem):
     if HAS["jaxopt"] and len(start) <= 10_000:
         import jaxopt
 
-        peer = jax.jit(jaxopt.LBFGSB(function, tol=GTOL, maxiter=2 * result["nit"]).run)
+        peer = jax.jit(jaxopt.LBFGSB(function, tol=gtol, maxiter=2 * result["nit"]).run)
         peer = peer.lower(start, (lower, upper)).compile()
         cells.append(f"{_median(peer, start, (lower, upper))[0] / ours:.2f}x")
     timing.row(name, len(start), *[*cells, "-"][:5], timing.figure(compiling))

@@ -90,19 +90,30 @@ class Run:
 class TracedRun(Run):
     """The `Run` of `minimize` under `jit` or `vmap`. Its status is a number until it comes out."""
 
-    def tree_flatten(self) -> tuple[PyTree, None]:
-        status: Any = self.status
+    _code: Any
+
+    @property
+    def status(self) -> Any:
+        """Read only when it is asked for, so that the call need not wait for the device."""
+        code = self._code
+        if not isinstance(code, jax.Array | np.ndarray) or isinstance(code, jax.core.Tracer):
+            return code
+        names = np.array(STATUSES)[np.asarray(code)]
+        return names if names.ndim else str(names)
+
+    @status.setter
+    def status(self, status: Any) -> None:
         if isinstance(status, str) or getattr(status, "dtype", None) == np.array(STATUSES).dtype:
             status = np.vectorize(STATUSES.index, [np.int32])(status)
-        return (self.params, self.state, self.step, status), None
+        object.__setattr__(self, "_code", status)
+
+    def tree_flatten(self) -> tuple[PyTree, None]:
+        return (self.params, self.state, self.step, self._code), None
 
     @classmethod
     def tree_unflatten(cls, _: None, parts: PyTree) -> TracedRun:
-        params, state, step, status = parts
-        if isinstance(status, jax.Array | np.ndarray) and not isinstance(status, jax.core.Tracer):
-            status = np.array(STATUSES)[np.asarray(status)]
-            status = status if status.ndim else str(status)
-        return cls(params, state, step, status=status)
+        params, state, step, code = parts
+        return cls(params, state, step, status=code)
 
 
 def joined(pieces: list[dict[str, Any]]) -> dict[str, Any]:

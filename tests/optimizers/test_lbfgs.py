@@ -19,6 +19,8 @@ from tests.optimizers.problems import (
     decay_fit,
     logistic,
     rosenbrock,
+    to_the_edge,
+    torsion,
     wood,
 )
 from tests.support import assert_close, assert_same, random_tree, step
@@ -98,6 +100,24 @@ def test_the_broyden_update_is_the_papers(method):
         matrix = matrix - np.outer(hy, hy) / (y @ hy) + (1 - theta) / sigma * np.outer(v, v)
         matrix = matrix / (1 if method == "bfgs" else tau) + np.outer(s, s) / (y @ s)
     assert_close(run.state["step/inverse_hessian"], matrix, 1e-5, atol=1e-9)
+
+
+def test_the_products_over_the_free_parameters_are_kept_exactly():
+    edge = to_the_edge(15)
+    run = g.minimize(
+        torsion, np.zeros(225), g.lbfgs(memory_size=3, lower=-edge, upper=edge), steps=7
+    )
+    state = {key.rpartition("/")[2]: x for key, x in run.state.items()}
+    turns, moves, is_free = (state[name]["param"] for name in ("turns", "moves", "is_free"))
+    rows = np.concatenate([turns, moves]) * is_free
+    assert 0 < is_free.sum() < 225
+    assert_close(state["products"]["free"], rows @ rows.T, 1e-10, atol=1e-14)
+
+
+def test_self_scaling_takes_about_one_evaluation_for_each_step():
+    function, start, *_ = PROBLEMS["Rosenbrock 20"]
+    run = g.minimize(function, np.array(start, float), g.ssbroyden(), steps=300)
+    assert run.state["line_search"]["evaluations"] < 1.3 * run.step
 
 
 def test_too_many_parameters_for_a_dense_matrix():
