@@ -141,7 +141,7 @@ def _bounded_row(name, problem):
         timing.figure(ours * 1e3),
         f"{theirs / ours:.2f}x",
     ]
-    if HAS["jaxopt"] and len(start) <= 10_000:
+    if HAS["jaxopt"]:
         import jaxopt
 
         peer = jax.jit(jaxopt.LBFGSB(function, tol=gtol, maxiter=2 * result["nit"]).run)

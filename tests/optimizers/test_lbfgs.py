@@ -108,7 +108,7 @@ def test_the_products_over_the_free_parameters_are_kept_exactly():
         torsion, np.zeros(225), g.lbfgs(memory_size=3, lower=-edge, upper=edge), steps=7
     )
     state = {key.rpartition("/")[2]: x for key, x in run.state.items()}
-    turns, moves, is_free = (state[name]["param"] for name in ("turns", "moves", "is_free"))
+    turns, moves, is_free = jax.tree.leaves([state[x] for x in ("turns", "moves", "is_free")])
     rows = np.concatenate([turns, moves]) * is_free
     assert 0 < is_free.sum() < 225
     assert_close(state["products"]["free"], rows @ rows.T, 1e-10, atol=1e-14)
