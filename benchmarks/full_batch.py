@@ -36,7 +36,7 @@ def _stepper(tx, loss, reuse, **keywords):
     return tx.init, lambda carry: jax.lax.scan(step, carry, length=CHECK_EVERY)[0]
 
 
-def _contestants(loss):
+def _contestants(loss, memory_sizes):
     yield "ssbroyden", _stepper(gradtx.ssbroyden(), loss, gradtx.value_and_grad_from_state(loss))
     from_state = optax.value_and_grad_from_state(loss)
     if HAS["jinns"]:
@@ -47,15 +47,15 @@ def _contestants(loss):
 
         more = dict(grad_pt=lambda grad: grad, grad_fn=lambda _: jax.grad(loss))
         yield "jinns's", _stepper(scale_by_SSBroyden_family(), loss, reuse, **more)
-    for size in (50, 200):
+    for size in memory_sizes:
         tx = optax.lbfgs(memory_size=size)
         yield f"Optax's L-BFGS, memory {size}", _stepper(tx, loss, from_state, grad=lambda x: x)
 
 
-def _race(name, equation):
-    start = gradtx.minimize(equation.loss, physics.init(0), gradtx.adam(3e-3), steps=500).params
+def _race(name, equation, seed=0, memory_sizes=(50, 200)):
+    start = gradtx.minimize(equation.loss, physics.init(seed), gradtx.adam(3e-3), steps=500).params
     ours = None
-    for label, (init, advance) in _contestants(equation.loss):
+    for label, (init, advance) in _contestants(equation.loss, memory_sizes):
         carry = start, init(start)
         carry = jax.tree.map(
             lambda x, y: jnp.array(x, y.dtype), carry, jax.eval_shape(advance, carry)
@@ -84,7 +84,10 @@ def equations():
     )
     with jax.enable_x64():
         _race("Burgers", physics.burgers())
+        for seed in (1, 2, 3):  # the steps vary by a fifth from one start to the next
+            _race(f"Burgers, start {seed}", physics.burgers(), seed, ())
         _race("Helmholtz", physics.helmholtz())
+        _race("Liouville", physics.liouville())
 
 
 def _bounded_problems():

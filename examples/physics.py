@@ -1,4 +1,4 @@
-"""Two differential equations, each as the loss of a small network and the error that it leaves."""
+"""Three differential equations, each as the loss of a small network and the error that it leaves."""
 
 import itertools
 from collections.abc import Callable
@@ -65,21 +65,38 @@ def burgers(points=3000, viscosity=0.01 / np.pi):
     return Equation(loss, solution, _relative_error(solution, exact, *grid))
 
 
-def helmholtz(points=2000):
-    """Δu + u = f on [-1, 1]², with u = 0 on the edge, and f such that u = sin(πx) sin(4πy)."""
+def _on_a_square(term, exact, points):
+    """Δu + term(u) = f on [-1, 1]², with u = 0 on the edge, and f such that u is `exact`."""
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, points))
 
-    def exact(x, y):
-        return np.sin(np.pi * x) * np.sin(4 * np.pi * y)
+    def left_side(u):
+        u_xx = derivative(derivative(lambda x: u(x, y)))(x)
+        u_yy = derivative(derivative(lambda y: u(x, y)))(y)
+        return u_xx + u_yy + term(u(x, y))
 
     def solution(params, x, y):
         return (1 - x * x) * (1 - y * y) * network(params, x, y)
 
     def loss(params):
-        u_xx = derivative(derivative(lambda x: solution(params, x, y)))(x)
-        u_yy = derivative(derivative(lambda y: solution(params, x, y)))(y)
-        source = (1 - 17 * np.pi**2) * exact(x, y)
-        return jnp.mean((u_xx + u_yy + solution(params, x, y) - source) ** 2)
+        return jnp.mean((left_side(lambda x, y: solution(params, x, y)) - source) ** 2)
 
-    grid = np.meshgrid(*[np.linspace(-1, 1, 128)] * 2)
+    source, grid = left_side(exact), np.meshgrid(*[np.linspace(-1, 1, 128)] * 2)
     return Equation(loss, solution, _relative_error(solution, exact(*grid), *grid))
+
+
+def helmholtz(points=2000):
+    """Δu + u = f, for u = sin(πx) sin(4πy)."""
+
+    def exact(x, y):
+        return jnp.sin(np.pi * x) * jnp.sin(4 * np.pi * y)
+
+    return _on_a_square(lambda u: u, exact, points)
+
+
+def liouville(points=2000):
+    """Δu - exp(u) = f, for u = exp(x) sin(2πx) sin(3πy)."""
+
+    def exact(x, y):
+        return jnp.exp(x) * jnp.sin(2 * np.pi * x) * jnp.sin(3 * np.pi * y)
+
+    return _on_a_square(lambda u: -jnp.exp(u), exact, points)

@@ -16,7 +16,6 @@ from gradtx.transforms.shorthand import per_element
 _MOST_EVALUATIONS = 20
 _DECREASE = 1e-4  # the share of the first slope's promise that the loss has to keep
 _CURVATURE = 0.9  # the share of the first slope that may remain
-_SHORTEST_GUESS = 0.2
 
 
 class _Point(NamedTuple):
@@ -92,7 +91,7 @@ def _search(
 def _next_guess(guess: Array, start: _Point, found: _Point) -> Array:
     """Halfway, by ratio, to the size at which the slope would have been 0."""
     ideal = quotient(found.size * start.slope, start.slope - found.slope)
-    return jnp.where(ideal > 0, jnp.clip(root(guess * ideal), _SHORTEST_GUESS, 1), 1)
+    return jnp.where(guess * ideal > 0, jnp.minimum(root(guess * ideal), 1), 1)
 
 
 def _share(u: Array, below: Array, above: Array) -> Array:
