@@ -167,17 +167,17 @@ def time_to_loss(picture="time_to_loss.png"):
         arguments = (language_model.loss, maker(name, run["momentum"]), params, run["rate"])
         return lambda steps: float(training.train(*arguments, steps, batches, validation[:1]))
 
-    # The cost of steps 10 to 50. That of starting, and of the first ten, is added back.
+    # The cost of steps 50 to 90. That of starting, and of the first 50, is added back.
     def turn(run):
-        return [timing.timed(run, steps)[0] for steps in (10, 50)]
+        return [timing.timed(run, steps)[0] for steps in (50, 90)]
 
     runners = list(map(runner, results))
-    first, all_50 = np.median([list(map(turn, runners)) for _ in range(6)][1:], axis=0).T
-    per_step = dict(zip(results, (all_50 - first) / 40, strict=True))
+    first, all_90 = np.median([list(map(turn, runners)) for _ in range(6)][1:], axis=0).T
+    per_step = dict(zip(results, (all_90 - first) / 40, strict=True))
     start = dict(zip(results, first, strict=True))
 
     def duration(name, steps):
-        return start[name] + (steps - 10) * per_step[name]
+        return start[name] + (steps - 50) * per_step[name]
 
     target = _target(results)
     needed = {name: _steps(run, target) for name, run in results.items()}

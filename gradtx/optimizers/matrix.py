@@ -175,7 +175,7 @@ def soap(
     nesterov: bool = False,
     kl: bool = False,
     orthogonal: bool = False,
-    refresh_every: Count = 10,
+    refresh_every: Count | None = None,
     max_dim: Count = 4096,
     roles: Roles | None = None,
     matrices: Selector = None,
@@ -191,6 +191,8 @@ def soap(
 
     Args:
         orthogonal: Whether each matrix's step is then orthogonalized and sized as Muon's is.
+        refresh_every: The number of steps between two refreshes of the basis. By default that is 1
+            for the first 50 steps, where an old basis makes the loss jump, and then 10.
 
     Examples:
         >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.ones((4, 4))}

@@ -29,6 +29,7 @@ type Sides = dict[str, dict[str, Array]]
 type Derive = Callable[[Array, Array], Array]  # the next factor, from the Gram matrix and the last
 _GRAMS = {"inputs": "bik,bjk->bij", "outputs": "bki,bkj->bij"}
 _FLOOR = 1e-6  # the share of the mean eigenvalue under which float32 knows nothing
+_FRESH_STEPS, _USUAL_PERIOD = 50, 10  # SOAP's default: a basis goes stale fastest at the start
 
 # An accelerator's default, TF32 or bfloat16, loses the small eigenvalues that these divide by.
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -207,7 +208,7 @@ def _rotate_back(x: Array, sides: Sides, g: Array, axes: Axes) -> Array:
 def in_eigenbasis(
     tx: GradientTransformation,
     decay: Decay = 0.95,
-    refresh_every: Count = 10,
+    refresh_every: Count | None = None,
     max_dim: Count = 4096,
     axes: AxesBySelector = None,
     kl: bool = False,
@@ -219,6 +220,8 @@ def in_eigenbasis(
 
     Args:
         tx: It gets the rotated branches and joins them. Its result is rotated back.
+        refresh_every: The number of steps between two refreshes of the basis. By default that is 1
+            for the first 50 steps, where an old basis makes the loss jump, and then 10.
 
     Examples:
         >>> adam = gradtx.chain(gradtx.along(v=gradtx.second_moment(0.95)), gradtx.divide_by_root())
@@ -229,7 +232,9 @@ def in_eigenbasis(
     def track(
         g: Array, sides: Sides, count: Array, axes: Axes, decay: Number
     ) -> tuple[Array, Sides]:
-        phase = jnp.where(count == 0, 1, jnp.where(count % refresh_every == 0, 2, 0))
+        is_due = count % (refresh_every or _USUAL_PERIOD) == 0
+        is_due |= count < (0 if refresh_every else _FRESH_STEPS)
+        phase = jnp.where(count == 0, 1, jnp.where(is_due, 2, 0))
         return g, _tracked(sides, axes.fold(g), decay, phase, [_eigenvectors, _power_step], kl)
 
     # A gradient is diagonal in its own eigenbasis, and an adaptive rule would blow the rounding

@@ -280,6 +280,18 @@ def test_follows_numpy(tx, direction, x64):
     assert_close(scan(tx, start, stream)[0], p, 1e-5)
 
 
+def test_soap_refreshes_at_every_step_at_first():
+    tx, stream = g.soap(0.01), random_tree((4, 6), seed=1, steps=72)
+
+    def basis(state, grad):
+        state = tx.update(grad, state, grad)[1]
+        return state, state["matrix/kronecker"]["param"]["inputs"]["factor"]
+
+    bases = jax.lax.scan(basis, tx.init(stream[0]), stream)[1]
+    changes = 1 + np.flatnonzero(np.diff(bases, axis=0).any((1, 2, 3)))
+    assert changes.tolist() == [*range(1, 51), 60, 70]
+
+
 @pytest.mark.parametrize("make", [g.soap, g.shampoo])
 def test_long_sides_get_no_preconditioner(make):
     state = make(0.1, max_dim=8).init(jnp.ones((8, 9)))
