@@ -1,4 +1,4 @@
-"""Three differential equations, each as the loss of a small network and the error that it leaves."""
+"""Differential equations, each as the loss of a small network and the error that it leaves."""
 
 import itertools
 from collections.abc import Callable
