@@ -116,10 +116,12 @@ def _scipy(both, start, lower, upper, *args):
 
 
 def _median(function, *args):
-    """The median seconds, and the result."""
+    """The median seconds of a second's calls, or of five, and the result. A slow one runs once."""
     first, result = timing.timed(lambda: jax.block_until_ready(function(*args)))
-    more = (timing.timed(lambda: jax.block_until_ready(function(*args)))[0] for _ in range(5))
-    return (first if first > 5 else statistics.median(more)), result
+    more = []
+    while first <= 5 and (len(more) < 5 or sum(more) < 1):
+        more.append(timing.timed(lambda: jax.block_until_ready(function(*args)))[0])
+    return statistics.median(more or [first]), result
 
 
 def _bounded_row(name, problem):
