@@ -9,7 +9,8 @@ import gradtx
 from benchmarks import timing, training
 from examples import language_model
 
-STEPS, BATCH, SEEDS = 400, 8, (0, 1)
+STEPS, BATCH, SEEDS = 400, 8, (0, 1, 2)
+TUNING_SEEDS = range(3, 9)  # the small model is cheap, and its best rate is hard to tell from noise
 SMALL = (2, 32)  # layers and width
 LARGE = {"width 256": (2, 256), "8 layers": (8, 32)}
 ROLES = ("embeddings", "heads", "vectors")
@@ -56,13 +57,16 @@ def _tuned(name):
 
     @functools.cache
     def loss(rate, *factors):
-        return np.mean([_loss(name, SMALL, False, factors, rate, seed) for seed in SEEDS])
+        return np.mean([_loss(name, SMALL, False, factors, rate, seed) for seed in TUNING_SEEDS])
 
     best = (OPTIMIZERS[name][3], 1.0, 1.0, 1.0)
-    for at in (0, 1, 2, 3, 0):
+    for at in range(4):
         tries = [(*best[:at], best[at] * x, *best[at + 1 :]) for x in (0.25, 0.5, 1, 2, 4)]
         best = min(tries, key=lambda each: loss(*each))
-    return best[0], best[1:]
+    # The bottom of the curve is flat, so the rate is read from a parabola through it.
+    powers = np.linspace(-1.5, 1.5, 7)
+    a, b, _ = np.polyfit(powers, [loss(best[0] * 2**x, *best[1:]) for x in powers], 2)
+    return best[0] * 2 ** float(np.clip(-b / (2 * a), -1.5, 1.5)), best[1:]
 
 
 def _curve(name, size, transfers, factors, rate):
@@ -79,7 +83,7 @@ def _curve(name, size, transfers, factors, rate):
 
 
 def transfer(picture="transfer.png"):
-    """Tunes a small transformer, and sweeps larger ones. It takes 25 minutes on one core."""
+    """Tunes a small transformer, and sweeps larger ones. It takes an hour on one core."""
     from matplotlib import pyplot
 
     figure, panels = pyplot.subplots(2, 2, figsize=(8, 6), layout="constrained")

@@ -10,6 +10,7 @@ import pytest
 import scipy.optimize
 
 import gradtx as g
+from gradtx.transforms import line_search
 from tests.optimizers.problems import (
     DECAYING,
     FEATURES,
@@ -114,10 +115,16 @@ def test_the_products_over_the_free_parameters_are_kept_exactly():
     assert_close(state["products"]["free"], rows @ rows.T, 1e-10, atol=1e-14)
 
 
-def test_self_scaling_takes_about_one_evaluation_for_each_step():
-    function, start, *_ = PROBLEMS["Rosenbrock 20"]
-    run = g.minimize(function, np.array(start, float), g.ssbroyden(), steps=300)
-    assert run.state["line_search"]["evaluations"] < 1.3 * run.step
+def test_guessing_the_size_saves_evaluations(monkeypatch):
+    def evaluations():
+        function, start, *_ = PROBLEMS["Rosenbrock 20"]
+        run = g.minimize(function, np.array(start, float), g.ssbroyden(), steps=300)
+        assert run.converged
+        return run.state["line_search"]["evaluations"]
+
+    guessing = evaluations()
+    monkeypatch.setattr(line_search, "_next_guess", lambda guess, *_: guess)  # it stays 1
+    assert guessing < 0.9 * evaluations()
 
 
 def test_too_many_parameters_for_a_dense_matrix():
