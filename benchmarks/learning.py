@@ -172,7 +172,7 @@ def time_to_loss(picture="time_to_loss.png"):
         return [timing.timed(run, steps)[0] for steps in (50, 90)]
 
     runners = list(map(runner, results))
-    first, all_90 = np.median([list(map(turn, runners)) for _ in range(6)][1:], axis=0).T
+    first, all_90 = np.min([list(map(turn, runners)) for _ in range(6)], axis=0).T
     per_step = dict(zip(results, (all_90 - first) / 40, strict=True))
     start = dict(zip(results, first, strict=True))
 
