@@ -1,5 +1,6 @@
 """The cost of one optimizer step."""
 
+import functools
 import importlib.util
 
 import jax
@@ -139,7 +140,8 @@ def matrix():
         step_row("Muon / PyTorch's", tree, muon, theirs)
     deep = "12 narrow layers"
     peer = jitted(optax.contrib.muon(1e-3), deep)
-    for work, make in [("Muon", gradtx.muon), ("SOAP", gradtx.soap), ("Shampoo", gradtx.shampoo)]:
+    soap = functools.partial(gradtx.soap, refresh_every=10)  # the default, past its first 50 steps
+    for work, make in [("Muon", gradtx.muon), ("SOAP", soap), ("Shampoo", gradtx.shampoo)]:
         step_row(work, deep, jitted(make(1e-3), deep), peer, multiple=10)
     step_row(
         "Muon, eager", deep, eager(gradtx.muon(1e-3), deep), eager(optax.contrib.muon(1e-3), deep)
